@@ -1,0 +1,18 @@
+"""What inference starts from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrscale.problem.options import Options
+from qrscale.problem.sample import Sample
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An unpenalised fit, on a NumPy design without its collinear columns."""
+
+    sample: Sample
+    tau: np.ndarray  # (k,)
+    coef: np.ndarray  # (k, rank)
+    options: Options
