@@ -1,0 +1,47 @@
+"""The window around each quantile over which the density of the response is measured."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qrscale.engine import solve_quantiles
+from qrscale.inference.estimate import Estimate
+from qrscale.problem.options import require_choice
+
+BANDWIDTHS = ("hall-sheather", "bofinger")
+
+
+def bandwidth(tau: Any, n: float, rule: str = "hall-sheather") -> np.ndarray:
+    """Half the width of the window, in units of tau. It may reach beyond (0, 1)."""
+    from scipy.special import ndtri
+
+    require_choice("bandwidth", rule, BANDWIDTHS)
+    z = ndtri(tau)
+    density = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
+    shape = density**2 / (2 * z**2 + 1)
+    if rule == "bofinger":
+        return (4.5 * shape**2 / n) ** (1 / 5)
+    return (1.5 * ndtri(0.975) ** 2 * shape / n) ** (1 / 3)
+
+
+def halved_to_fit(tau: Any, h: Any) -> np.ndarray:
+    """h, halved until tau - h and tau + h are quantiles."""
+    halvings = np.floor(np.log2(h / np.minimum(tau, 1 - tau))) + 1
+    return h / 2 ** np.maximum(halvings, 0)
+
+
+def coef_spread(estimate: Estimate, h: Any) -> np.ndarray:
+    """b(tau + h) - b(tau - h), shaped (k, rank)."""
+    sample, tau = estimate.sample, estimate.tau
+    exact = replace(estimate.options, tol=None)  # a loose fit would drown so small a difference
+    edges = np.concatenate([tau - h, tau + h])
+    below, above = np.split(
+        solve_quantiles(sample.X, sample.y, sample.weights, edges, exact).coef, 2
+    )
+    return above - below
+
+
+def quantile_spread(estimate: Estimate, h: Any) -> np.ndarray:
+    """x'(b(tau + h) - b(tau - h)) for every row, shaped (k, n)."""
+    return coef_spread(estimate, h) @ estimate.sample.X.T
