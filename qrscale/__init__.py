@@ -1,0 +1,38 @@
+"""Exact linear quantile regression at scale."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qrscale.api import fit, fit_batch, lasso_path, rq
+    from qrscale.expectiles import expectile
+    from qrscale.quantile_process import process
+    from qrscale.results.batch import Batch
+    from qrscale.results.fit import Fit
+    from qrscale.traceable import solve
+
+__all__ = ["Batch", "Fit", "expectile", "fit", "fit_batch", "lasso_path", "process", "rq", "solve"]
+
+# Imported on first use, so that the command's help needs neither NumPy nor JAX.
+_MODULES = {
+    "Batch": "results.batch",
+    "Fit": "results.fit",
+    "expectile": "expectiles",
+    "fit": "api",
+    "fit_batch": "api",
+    "lasso_path": "api",
+    "process": "quantile_process",
+    "rq": "api",
+    "solve": "traceable",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'qrscale' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"qrscale.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

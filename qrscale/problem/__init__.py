@@ -1,0 +1,1 @@
+"""Arrays, frames and files, turned into a checked and conditioned problem."""

@@ -1,0 +1,1 @@
+"""What a user reads: fits, tables, plots and distributions."""

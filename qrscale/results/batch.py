@@ -1,0 +1,278 @@
+"""Many fits as arrays: a stack of problems, the groups of a frame, or a path of penalties."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qrscale.engine import Solution
+from qrscale.problem.inputs import as_table, listing, require_finite, select, to_float
+from qrscale.results import printing
+from qrscale.results.fit import Fit, Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MEMBERS_PRINTED = 10
+STATISTICS = ("se", "lower", "upper", "pvalue")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch(Result):
+    """B fits. Arrays lead with an axis in the order of `keys`; `batch[key]` is one Fit."""
+
+    keys: Any  # a range, or a pandas index of groups
+
+    noun = "problem"
+
+    @property
+    def rank(self) -> np.ndarray:
+        return self.kept.sum(axis=-1)
+
+    @property
+    def empty(self) -> np.ndarray:
+        """(B,) whether a member had no row of positive weight, and so has no fit."""
+        return np.isnan(self.solution.objective).all(axis=-1)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, key: Any) -> Fit:
+        return self._fit_at(self._position(key))
+
+    def __iter__(self) -> Iterator[Fit]:
+        return (fit for _, fit in self.items())
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.keys
+
+    def items(self) -> Iterator[tuple[Any, Fit]]:
+        """The key and the Fit of every member that is not empty."""
+        keys = list(self.keys)
+        return ((keys[i], self._fit_at(i)) for i in np.flatnonzero(~self.empty))
+
+    def predict(self, new: Any, rearrange: bool = False) -> np.ndarray:
+        """Every member's quantiles, (B, rows, k), for new data that all share."""
+        return self._predictions(self.design(new) @ self._coef_or_zero().mT, rearrange)
+
+    def summary(self, se: str | None = None, **options: Any) -> "BatchSummary":
+        """`Fit.summary` of each member. One that allows no inference gets NaN and is named."""
+        summaries, failures, remarks = {}, {}, {}
+        for i in np.flatnonzero(~self.empty):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                try:
+                    summaries[i] = self._fit_at(i).summary(se, **options)
+                except ValueError as error:
+                    failures[i] = error
+            if caught and i in summaries:
+                remarks[i] = caught[0].message
+        if not summaries:  # then the request is at fault, not a member
+            raise next(iter(failures.values()))
+        for lead, troubles in (("no inference for", failures), ("take care with", remarks)):
+            if troubles:
+                first = next(iter(troubles.values()))
+                warnings.warn(f"{lead} {self._named(list(troubles))}: {first}", stacklevel=2)
+        return BatchSummary(self, summaries)
+
+    def tidy(self, **columns: np.ndarray) -> "pd.DataFrame":
+        import pandas as pd
+
+        frame = super().tidy(**columns)
+        keys = self._key_frame().take(np.arange(len(self)).repeat(len(frame) // len(self)))
+        keys = keys.rename(columns=lambda name: f"{name}_key" if name in frame else name)
+        return pd.concat([keys.reset_index(drop=True), frame], axis=1)
+
+    def caveats(self) -> Iterator[str]:
+        yield from super().caveats()
+        empty = self.empty
+        if empty.any():
+            yield f"no rows to fit, so NaN coefficients, in {self._named(np.flatnonzero(empty))}"
+        if (dropped := ~self.kept & ~empty[:, None]).any():
+            members = self._named(np.flatnonzero(dropped.any(axis=1)))
+            names = listing([self.names[j] for j in np.flatnonzero(dropped.any(axis=0))])
+            yield f"too few rows or collinear columns in {members}; NaN coefficients among {names}"
+        if (unsolved := self._unsolved() & ~empty[:, None]).any():
+            members = self._named(np.flatnonzero(unsolved.any(axis=1)))
+            yield f"{self._unsolved_caveat(unsolved.any(axis=0))} in {members}"
+
+    def __repr__(self) -> str:
+        return printing.as_text(*self._table())
+
+    def _repr_html_(self) -> str:
+        return printing.as_html(*self._table())
+
+    def _table(self) -> tuple[list[str], list[str], tuple[str, ...], np.ndarray]:
+        heading = self._heading(f"Quantile regression of {printing.counted(len(self), self.noun)}")
+        if len(self) > MEMBERS_PRINTED:
+            heading.append(f"The first {MEMBERS_PRINTED} are shown; to_frame() has all.")
+        keys = self._key_frame().head(MEMBERS_PRINTED).astype(str).agg(", ".join, axis=1)
+        rows = [f"{key}  tau={tau:.10g}" for key in keys for tau in self.tau.reshape(-1)]
+        coef = self.solution.coef[:MEMBERS_PRINTED]
+        return heading, rows, self.names, coef.reshape(len(rows), -1)
+
+    def _coef_or_zero(self) -> np.ndarray:
+        return np.where(self.empty[:, None, None], np.nan, super()._coef_or_zero())
+
+    def _named(self, members: Any) -> str:
+        keys = list(self.keys)
+        return f"{self.noun}{'s' * (len(members) > 1)} {listing(members, lambda i: repr(keys[i]))}"
+
+    def _key_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame({self.noun: self.keys})
+
+    def _position(self, key: Any) -> int:
+        if not isinstance(key, int | np.integer):
+            raise TypeError(f"a {self.noun} is picked by its position; got {key!r}")
+        return self.keys[key]
+
+    def _fit_at(self, i: int) -> Fit:
+        solution = Solution(*(part[i] for part in self.solution))
+        if np.isnan(solution.objective).all():
+            raise ValueError(f"{self._named([i])} has no rows to fit")
+        whole = Fit(solution, self.tau, self.sample, self.source, self.options, self.penalty)
+        return replace(whole, **self._own_fields(i))
+
+    def _own_fields(self, i: int) -> dict[str, Any]:
+        """The fields of a member's Fit that are not the batch's."""
+        raise NotImplementedError
+
+
+class Stack(Batch):
+    """Problems of one size, from `fit_batch`."""
+
+    def design(self, new: Any) -> np.ndarray:
+        """A shared (rows, p) design, or (B, rows, p) with one for each problem."""
+        if np.ndim(new) < 3:
+            return super().design(new)
+        X = to_float(new, "new")
+        if X.ndim != 3 or X.shape[::2] != (len(self), len(self.names)):
+            expected = f"({len(self)}, rows, {len(self.names)})"
+            raise ValueError(f"new must have shape {expected}; got {X.shape}")
+        require_finite(X, "new", columns=self.names)
+        return X
+
+    def _own_fields(self, i: int) -> dict[str, Any]:
+        X, y, weights = np.asarray(self.sample.X), self.sample.y, self.sample.weights
+        X = X[i] if X.ndim == 3 else X
+        weights = weights[i] if weights is not None and weights.ndim == 2 else weights
+        return {"sample": replace(self.sample, X=X, y=y[i], weights=weights)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Groups(Batch):
+    """The groups of a frame, from `rq(..., by=)`. The sample's rows are sorted by group."""
+
+    bounds: np.ndarray  # (B + 1,) group g is bounds[g]:bounds[g + 1]
+    dropped: np.ndarray  # (B,) rows with missing values
+
+    noun = "group"
+
+    @property
+    def n_rows(self) -> np.ndarray:
+        return np.diff(self.bounds)
+
+    def predict(self, new: Any, rearrange: bool = False, *, by: Any = None) -> np.ndarray:
+        """The (rows, k) quantiles of new data, each row by the fit of its own group.
+
+        The groups are read from the columns that the fit was grouped by, unless `by` gives them.
+        """
+        import pandas as pd
+
+        from qrscale.problem.formula import read_keys
+
+        table = as_table(new, "new")
+        keys = select(table, self.keys.names, "new") if by is None else read_keys(by, table, "new")
+        if keys.shape[1] != self.keys.nlevels:
+            raise ValueError(f"by must give {printing.counted(self.keys.nlevels, 'key column')}")
+        labels = pd.MultiIndex.from_frame(keys) if keys.shape[1] > 1 else pd.Index(keys.iloc[:, 0])
+        groups, keyless = self.keys.get_indexer(labels), keys.isna().any(axis=1).to_numpy()
+        if len(unseen := labels[(groups < 0) & ~keyless].unique()):
+            raise ValueError(f"new has groups that were not fitted: {listing(list(unseen))}")
+        X, by_quantile = self.design(table), self._coef_or_zero().swapaxes(0, 1)
+        values = np.column_stack([np.vecdot(X, coef[groups]) for coef in by_quantile])
+        values[keyless] = np.nan
+        return self._predictions(values, rearrange)
+
+    def _key_frame(self) -> "pd.DataFrame":
+        return self.keys.to_frame(index=False)
+
+    def _position(self, key: Any) -> int:
+        position = self.keys.get_loc(key) if key in self.keys else None
+        if not isinstance(position, int | np.integer):  # part of a tuple gives a slice
+            raise KeyError(f"no group {key!r}; the groups are {listing(list(self.keys))}")
+        return int(position)
+
+    def _own_fields(self, i: int) -> dict[str, Any]:
+        sample, source, rows = self.sample, self.source, slice(*self.bounds[i : i + 2])
+        assert source.rows is not None
+        weights = None if sample.weights is None else sample.weights[rows]
+        return {
+            "sample": replace(sample, X=sample.X[rows], y=sample.y[rows], weights=weights),
+            "source": replace(source, rows=source.rows[rows], n_dropped=int(self.dropped[i])),
+        }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LassoPath(Batch):
+    """One problem at several penalties, from `lasso_path`. Here `penalty` is (B, p)."""
+
+    penalties: np.ndarray  # as the caller gave them
+
+    noun = "step"
+
+    def _key_frame(self) -> "pd.DataFrame":
+        steps = super()._key_frame()
+        return steps.assign(penalty=self.penalties) if self.penalties.ndim == 1 else steps
+
+    def _own_fields(self, i: int) -> dict[str, Any]:
+        assert self.penalty is not None
+        return {"penalty": self.penalty[i] if self.penalty[i].any() else None}
+
+
+class BatchSummary:
+    """The summaries of a batch's members, as arrays that are NaN where a member has none."""
+
+    def __init__(self, batch: Batch, summaries: dict[int, Any]) -> None:
+        self._batch, self._summaries = batch, summaries
+        self.keys, self.tau, self.names, self.coef = batch.keys, batch.tau, batch.names, batch.coef
+        self.se, self.lower, self.upper, self.pvalue = map(self._stacked, STATISTICS)
+
+    @property
+    def cov(self) -> np.ndarray:
+        """(B, k·p, k·p) covariances, each joint over quantiles."""
+        return self._stacked("cov")
+
+    def __getitem__(self, key: Any) -> Any:
+        position = self._batch._position(key)
+        if position not in self._summaries:
+            raise ValueError(f"{self._batch._named([position])} has no summary")
+        return self._summaries[position]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One tidy frame with broom's columns, led by the keys."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            statistic = self.coef / self.se
+        columns = {
+            "std.error": self.se,
+            "statistic": statistic,
+            "p.value": self.pvalue,
+            "conf.low": self.lower,
+            "conf.high": self.upper,
+        }
+        return self._batch.tidy(estimate=self.coef, **columns)
+
+    def __repr__(self) -> str:
+        return repr(self.to_frame())
+
+    def _repr_html_(self) -> str:
+        return self.to_frame()._repr_html_()
+
+    def _stacked(self, name: str) -> np.ndarray:
+        parts = np.array([getattr(summary, name) for summary in self._summaries.values()])
+        values = np.full((len(self._batch), *parts.shape[1:]), np.nan)
+        values[list(self._summaries)] = parts
+        return values

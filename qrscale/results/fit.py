@@ -1,0 +1,312 @@
+"""The result of a regression at one or more quantiles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qrscale.engine import Solution
+from qrscale.inference.estimate import Estimate
+from qrscale.problem.inputs import Source, listing, require_finite
+from qrscale.problem.options import Options
+from qrscale.problem.sample import Sample
+from qrscale.results import printing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from qrscale.results.distribution import Distribution
+
+# A recomputed objective may differ by this share of the terms that cancel in the residuals.
+ROUNDING = 1e-11
+
+
+def rearranged(predictions: np.ndarray, tau: np.ndarray) -> np.ndarray:
+    """Predictions (..., k) sorted to rise with tau, whatever its order and repeats."""
+    _, distinct, back = np.unique(tau, return_index=True, return_inverse=True)
+    return np.sort(predictions[..., distinct], axis=-1)[..., back]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """What fits and batches share. A batch adds a leading axis; a scalar tau drops its own."""
+
+    solution: Solution  # always with the quantile axis
+    tau: np.ndarray  # () or (k,)
+    sample: Sample
+    source: Source
+    options: Options
+    penalty: np.ndarray | None  # (p,)
+
+    @property
+    def coef(self) -> np.ndarray:
+        """(k, p); NaN in a column dropped as collinear."""
+        return self._as_asked(self.solution.coef, axis=-2)
+
+    @property
+    def objective(self) -> np.ndarray:
+        """(k,) summed weighted check loss, plus the penalty term."""
+        return self._as_asked(self.solution.objective)
+
+    @property
+    def gap(self) -> np.ndarray:
+        """(k,) proven bound on the relative distance from the least objective."""
+        return self._as_asked(self.solution.gap)
+
+    @property
+    def exact(self) -> np.ndarray:
+        """(k,) whether optimality was proven on all rows."""
+        return self._as_asked(self.solution.exact)
+
+    @property
+    def unique(self) -> np.ndarray:
+        """(k,) whether no other coefficients reach the objective."""
+        return self._as_asked(self.solution.unique)
+
+    @property
+    def kept(self) -> np.ndarray:
+        """(p,) False for a column dropped as collinear."""
+        return ~np.isnan(self.solution.coef).any(axis=-2)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.sample.names
+
+    @property
+    def formula(self) -> str | None:
+        return self.source.model.formula if self.source.model else None
+
+    @property
+    def response(self) -> str:
+        return self.source.model.response if self.source.model else "y"
+
+    @property
+    def n_dropped(self) -> int:
+        """How many rows were left out for missing values."""
+        return self.source.n_dropped
+
+    def design(self, new: Any) -> np.ndarray:
+        """The (rows, p) design of new data."""
+        return self.source.design(new, self.names)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The coefficients as a tidy frame: term, tau, estimate."""
+        return self.tidy(estimate=self.coef)
+
+    def tidy(self, **columns: np.ndarray) -> "pd.DataFrame":
+        """A frame with one row for each entry of arrays that are shaped as `coef`."""
+        import pandas as pd
+
+        shape = self.solution.coef.shape
+        terms = np.broadcast_to(np.array(self.names, dtype=object), shape)
+        tau = np.broadcast_to(self.tau.reshape(-1, 1), shape)
+        columns = {"term": terms, "tau": tau, **columns}
+        return pd.DataFrame({name: values.flatten() for name, values in columns.items()})
+
+    def caveats(self) -> Iterator[str]:
+        """What the caller must be told, each in one message."""
+        if self.n_dropped:
+            yield f"dropped {printing.counted(self.n_dropped, 'row')} with missing values"
+
+    def _unsolved(self) -> np.ndarray:
+        if self.options.tol is None:
+            return ~self.solution.exact
+        return ~(self.solution.exact | (self.solution.gap <= self.options.tol))
+
+    def _unsolved_caveat(self, unsolved: np.ndarray) -> str:
+        goal = "optimal" if self.options.tol is None else "within tol"
+        tau = listing(self.tau.reshape(-1)[unsolved].tolist())
+        return f"not proven {goal} at tau = {tau} (see `gap`; another method may succeed)"
+
+    def _coef_or_zero(self) -> np.ndarray:
+        return np.where(np.isnan(self.solution.coef), 0.0, self.solution.coef)
+
+    def _predictions(self, values: np.ndarray, rearrange: bool) -> np.ndarray:
+        return self._as_asked(rearranged(values, self.tau.reshape(-1)) if rearrange else values)
+
+    def _as_asked(self, values: np.ndarray, axis: int = -1) -> np.ndarray:
+        return values if self.tau.ndim else values.squeeze(axis)[()]
+
+    def _heading(self, title: str) -> list[str]:
+        facts = [
+            printing.counted(self.sample.y.shape[-1], "row"),
+            printing.counted(len(self.names), "coefficient"),
+            printing.counted(self.tau.size, "quantile"),
+        ]
+        if self.sample.weights is not None:
+            facts.append(f"{self.sample.weight_type} weights")
+        if self.penalty is not None:
+            facts.append("lasso")
+        if self.solution.exact.all():
+            facts.append("exact")
+        elif not self._unsolved().any():
+            facts.append(f"relative gap at most {self.solution.gap.max():.1e}")
+        caveats = [f"Note: {caveat}" for caveat in self.caveats()]
+        return [f"{title}: {self.formula}" if self.formula else title, ", ".join(facts), *caveats]
+
+
+class Fit(Result):
+    """A quantile regression. It refers to the caller's arrays rather than copying them."""
+
+    @property
+    def rank(self) -> int:
+        return int(self.kept.sum())
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.sample.y)
+
+    def predict(self, new: Any, rearrange: bool = False) -> np.ndarray:
+        """The (rows, k) quantiles of new data. With `rearrange` they never cross."""
+        return self._predictions(self.design(new) @ self._coef_or_zero().T, rearrange)
+
+    @property
+    def fitted(self) -> Any:
+        """(n, k) fitted quantiles, with the frame's index if the data had one."""
+        self._require_unchanged()
+        return self._indexed(self._fitted(), "fitted")
+
+    @property
+    def residuals(self) -> Any:
+        """(n, k) response less the fitted quantiles, with the frame's index if it had one."""
+        self._require_unchanged()
+        fitted = self._fitted()
+        return self._indexed(np.subtract(self.sample.y[:, None], fitted, out=fitted), "residual")
+
+    @property
+    def estimate(self) -> Estimate:
+        """What inference starts from."""
+        if self.penalty is not None:
+            raise ValueError("there is no inference for a fit with a penalty, which biases it")
+        self._require_unchanged()
+        X, kept = np.asarray(self.sample.X), self.kept
+        if not kept.any():
+            raise ValueError("there is no inference for a fit whose columns are all zero")
+        names = tuple(name for name, keep in zip(self.names, kept, strict=True) if keep)
+        sample = replace(self.sample, X=X if kept.all() else X.compress(kept, axis=1), names=names)
+        return Estimate(sample, self.tau.reshape(-1), self.solution.coef[:, kept], self.options)
+
+    def row_labels(self, value: Any, name: str) -> np.ndarray:
+        """A column name, or one label for each row of the data, as one for each fitted row."""
+        return self.source.row_labels(value, name)
+
+    def summary(self, se: str | None = None, **options: Any) -> Any:
+        """Standard errors, intervals and p-values.
+
+        `se` is "nid", "iid", "ker", "rank" or "boot". The options are `cluster`, `level`,
+        `bandwidth`, and for the bootstrap `draws`, `scheme` and `seed`.
+        """
+        from qrscale.results.summary import summarize
+
+        return summarize(self, se, **options)
+
+    def bootstrap(
+        self, draws: int = 200, *, scheme: str = "weighted", cluster: Any = None, seed: Any = None
+    ) -> Any:
+        """Refit on resamples that all quantiles share."""
+        from qrscale.results.bootstrap import bootstrap
+
+        return bootstrap(self, draws, scheme=scheme, cluster=cluster, seed=seed)
+
+    def test(self, restriction: Any, **options: Any) -> Any:
+        """Test linear restrictions on the coefficients. Takes the options of `summary`."""
+        from qrscale.results.hypotheses import test_restriction
+
+        return test_restriction(self, restriction, **options)
+
+    def test_equal_slopes(self, *, joint: bool = True, **options: Any) -> Any:
+        """Test that the slopes are the same at all quantiles. Takes the options of `summary`."""
+        from qrscale.results.hypotheses import test_equal_slopes
+
+        return test_equal_slopes(self, joint=joint, **options)
+
+    def test_nested(self, smaller: "Fit", *, method: str = "wald", **options: Any) -> Any:
+        """Test against a smaller fit to the same rows. Takes `score` and `summary`'s options."""
+        from qrscale.results.hypotheses import test_nested
+
+        return test_nested(self, smaller, method=method, **options)
+
+    def predict_interval(self, new: Any, *, level: float = 0.95, **options: Any) -> Any:
+        """Confidence limits for the predicted quantiles. Takes the options of `summary`."""
+        from qrscale.results.summary import predict_interval
+
+        return predict_interval(self, new, level=level, **options)
+
+    @property
+    def pseudo_r1(self) -> Any:
+        """(k,) share of the intercept-only objective that the model removes."""
+        from qrscale.results.summary import pseudo_r1
+
+        return pseudo_r1(self)
+
+    def distribution(self, new: Any) -> "Distribution":
+        """The conditional distribution of the response in each row of new data."""
+        from qrscale.results.distribution import Distribution
+
+        X = self.design(new)
+        require_finite(X[:, 0], "new")
+        return Distribution(self.tau.reshape(-1), X @ self._coef_or_zero().T)
+
+    def plot(self, columns: Any = None, **options: Any) -> Any:
+        """Draw each coefficient across tau. Takes the options of `summary`."""
+        from qrscale.results.plots import plot_coefficients
+
+        return plot_coefficients(self, columns, **options)
+
+    def plot_lines(self, x: Any = None, *, ax: Any = None) -> Any:
+        """Draw the fitted quantiles over a scatter of the data."""
+        from qrscale.results.plots import plot_lines
+
+        return plot_lines(self, x, ax=ax)
+
+    def caveats(self) -> Iterator[str]:
+        yield from super().caveats()
+        if not (kept := self.kept).all():
+            names = [self.names[j] for j in np.flatnonzero(~kept)]
+            yield f"dropped as collinear, with NaN coefficients: {listing(names)}"
+        if (unsolved := self._unsolved()).any():
+            yield self._unsolved_caveat(unsolved)
+
+    def __repr__(self) -> str:
+        return printing.as_text(*self._table())
+
+    def _repr_html_(self) -> str:
+        return printing.as_html(*self._table())
+
+    def _table(self) -> tuple[list[str], tuple[str, ...], list[str], np.ndarray]:
+        columns = [f"tau={tau:.10g}" for tau in self.tau.reshape(-1)]
+        return self._heading("Quantile regression"), self.names, columns, self.solution.coef.T
+
+    def _fitted(self) -> np.ndarray:
+        return np.asarray(self.sample.X) @ self._coef_or_zero().T
+
+    def _indexed(self, values: np.ndarray, name: str) -> Any:
+        if self.source.index is None:
+            return self._as_asked(values)
+        import pandas as pd
+
+        index = self.source.fitted_rows(self.source.index)
+        if not self.tau.ndim:
+            return pd.Series(values[:, 0], index, name=name, copy=False)
+        return pd.DataFrame(values, index, pd.Index(self.tau, name="tau"), copy=False)
+
+    def _require_unchanged(self) -> None:
+        """Recompute one objective, to notice arrays that were overwritten after the fit."""
+        X, y, weights = np.asarray(self.sample.X), self.sample.y, self.sample.weights
+        coefs = self._coef_or_zero()
+        at = np.count_nonzero(coefs, axis=1).argmax()  # the quantile that feels the most columns
+        coef, tau, objective = coefs[at], self.tau.reshape(-1)[at], self.solution.objective[at]
+        total = np.sum if weights is None else weights.dot
+        with np.errstate(all="ignore"):
+            residuals = y - X @ coef
+            loss = total(np.maximum(tau * residuals, (tau - 1) * residuals))
+            change = abs(
+                loss + (0 if self.penalty is None else self.penalty @ abs(coef)) - objective
+            )
+            if change <= ROUNDING * objective:
+                return
+            # Only badly scaled or changed data comes this far and pays for the second pass.
+            sizes = [total(abs(column)) for column in X.T] @ abs(coef) + total(abs(y))
+        if not (np.isfinite(change) and change <= ROUNDING * sizes):
+            raise ValueError("X, y or the weights were changed after the fit; fit again")
