@@ -1,3 +1,10 @@
-from typing import Any
+"""All that differs between JAX and NumPy.
 
-Array = Any
+A kernel is a pure function of arrays that takes its namespace from its inputs, so one source
+runs compiled or not. `primitives` has what the shared array API lacks; a `Backend` runs kernels.
+"""
+
+from qrscale.backend.primitives import Array, namespace
+from qrscale.backend.runner import Backend, choose_backend, describe_devices
+
+__all__ = ["Array", "Backend", "choose_backend", "describe_devices", "namespace"]

@@ -1,0 +1,46 @@
+"""Batched factorisations under JAX that are quick on small matrices and cannot deadlock.
+
+Batched LAPACK calls from several threads can hang on jax 0.10, so on a CPU the matrices go to
+LAPACK one at a time.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+# Up to this order, eliminating across the whole batch beats a library call for each matrix.
+SMALL_ORDER = 12
+
+
+def _each(function: Callable[[jax.Array], jax.Array], matrices: jax.Array) -> jax.Array:
+    return jax.lax.platform_dependent(
+        matrices, cpu=lambda stack: jax.lax.map(function, stack), default=jax.vmap(function)
+    )
+
+
+def invert(matrices: jax.Array) -> jax.Array:
+    return _each(jnp.linalg.inv, matrices)
+
+
+def inverse_factor(grams: jax.Array) -> jax.Array:
+    order = grams.shape[-1]
+    identity = jnp.eye(order)
+    if order > SMALL_ORDER:
+
+        def by_cholesky(gram: jax.Array) -> jax.Array:
+            lower = jax.lax.linalg.cholesky(gram, symmetrize_input=False)
+            return jax.scipy.linalg.solve_triangular(lower, identity, lower=True).T
+
+        return _each(by_cholesky, grams)
+
+    def eliminate(column: jax.Array, both: jax.Array) -> jax.Array:
+        """The column operations that make the Gram matrix triangular turn I into T."""
+        row = both[:, column, None, :]
+        scale = jax.lax.rsqrt(row[..., column, None])
+        unit = both[..., column, None] * scale
+        later = jnp.where(jnp.arange(order) > column, row * scale, 0)
+        return jnp.where(jnp.arange(order) == column, unit, both - unit * later)
+
+    both = jnp.concatenate([grams, jnp.broadcast_to(identity, grams.shape)], axis=1)
+    return jax.lax.fori_loop(0, order, eliminate, both)[:, order:]

@@ -1,0 +1,73 @@
+"""Running kernels compiled, on JAX's default device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qrscale.backend.primitives import Array
+from qrscale.backend.runner import Backend, Result
+
+
+@cache
+def _compiled(kernel: Callable[..., Any], settings: tuple[str, ...]) -> Callable[..., Any]:
+    return jax.jit(kernel, static_argnames=settings)
+
+
+class JaxBackend(Backend):
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with super().scope(), jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+            yield
+
+    def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:
+        return _compiled(kernel, tuple(settings))(*arrays, **settings)
+
+    def blocks(self, array: Array, rows: int, axis: int = 0) -> list[Array]:
+        *whole, last = super().blocks(array, rows, axis)
+        padding = [(0, 0)] * array.ndim
+        padding[axis] = (0, rows - last.shape[axis])
+        return jax.device_put([*whole, last.__array_namespace__().pad(last, padding)])
+
+    def padded(self, size: int, steps: int = 2) -> int:
+        unit = max(1, 2 ** (int(size).bit_length() - 1) // steps)
+        return -(-int(size) // unit) * unit
+
+    def to_host(self, result: Result) -> Result:
+        return jax.tree.map(np.asarray, result)
+
+    def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
+        """Slices of few shapes. The last of each shape is filled by repeating its members."""
+        distinct, which = np.unique(sizes, return_inverse=True)
+        padded = np.array([self.padded(max(size, 32)) for size in distinct])[which]
+        for rows in np.unique(padded).tolist():
+            members = np.flatnonzero(padded == rows)
+            most = 2 ** (self.slice_members(rows, columns).bit_length() - 1)
+            count = min(most, self.padded(len(sizes), steps=1))
+            for at in range(0, len(members), count):
+                yield np.resize(members[at : at + count], count), rows
+
+
+class AcceleratorBackend(JaxBackend):
+    """Keeps the design on the device, and brings back only what is small."""
+
+    def place(self, array: Array) -> Array:
+        return jnp.asarray(array)
+
+    def true_positions(self, mask: Array) -> np.ndarray:
+        count = int(self.run(jnp.count_nonzero, mask))
+        size = self.padded(max(count, 2**16), steps=1)
+        return np.asarray(self.run(jnp.flatnonzero, mask, size=size))[:count]
+
+
+def jax_backend(progress: bool | None) -> Backend:
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return JaxBackend(progress, block_size=2**19, slice_size=2**18)
+    # Several threads each hold a few arrays of this many 8-byte numbers.
+    size = 2 ** (device.memory_stats()["bytes_limit"] // 256).bit_length() // 2
+    return AcceleratorBackend(progress, block_size=size, slice_size=size, members_at_once=1024)

@@ -1,0 +1,122 @@
+"""Loops, small solves and selection for kernels, on NumPy or JAX arrays alike."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+Array = Any  # a NumPy or JAX array
+State = TypeVar("State")
+
+EPS = float(np.finfo(float).eps)
+TINY = 1e-280  # keeps a divisor from 0, with room left to multiply the quotient
+
+
+def namespace(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray | np.generic) else array.__array_namespace__()
+
+
+def while_loop(
+    xp: Any, unfinished: Callable[[State], Array], step: Callable[[State], State], state: State
+) -> State:
+    if xp is not np:
+        import jax
+
+        return jax.lax.while_loop(unfinished, step, state)
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
+def repeat(xp: Any, times: int, step: Callable[[Array, State], State], state: State) -> State:
+    if xp is not np:
+        import jax
+
+        return jax.lax.fori_loop(0, times, step, state)
+    for turn in range(times):
+        state = step(turn, state)
+    return state
+
+
+def only_if(xp: Any, needed: Array, compute: Callable[[], State], otherwise: State) -> State:
+    if xp is not np:
+        import jax
+
+        return jax.lax.cond(needed, compute, lambda: otherwise)
+    return compute() if needed else otherwise
+
+
+def pick(values: Array, index: Array) -> Array:
+    """values[b, index[b, j]] for each member b, where `values` may have one shared member."""
+    members = namespace(values).arange(values.shape[0])
+    return values[members[:, None], index]
+
+
+def gather_rows(X: Array, index: np.ndarray) -> Array:
+    if isinstance(X, np.ndarray) and not X.flags.c_contiguous:
+        return X[index]  # `take` is quicker, but would first copy all of this X
+    return X.take(index, axis=0)
+
+
+def apply(matrix: Array, vector: Array) -> Array:
+    """Each member's matrix (B, p, q) times its vector (B, q)."""
+    if isinstance(matrix, np.ndarray):
+        return np.matvec(matrix, vector)
+    return (matrix * vector[:, None, :]).sum(-1)  # XLA fuses this, and not a batched product
+
+
+def invert(matrix: Array) -> Array:
+    if isinstance(matrix, np.ndarray):
+        return np.linalg.inv(matrix)
+    from qrscale.backend import jax_linalg
+
+    return jax_linalg.invert(matrix)
+
+
+def inverse_factor(gram: Array) -> Array:
+    """The upper triangular T with T' gram T = I."""
+    if isinstance(gram, np.ndarray):
+        return np.linalg.inv(np.linalg.cholesky(gram, upper=True))
+    from qrscale.backend import jax_linalg
+
+    return jax_linalg.inverse_factor(gram)
+
+
+def gram_solver(gram: Array, ridge: Array = 0.0) -> Callable[[Array], Array]:
+    """A solver for (gram + ridge I) x = v that stays finite where `gram` is singular."""
+    xp = namespace(gram)
+    rounding = 4 * EPS * gram.trace(axis1=1, axis2=2)[:, None] + TINY
+    gram = gram + (ridge + rounding)[..., None] * xp.eye(gram.shape[-1])
+    if xp is np:
+        return lambda vector: np.linalg.solve(gram, vector[..., None])[..., 0]
+    factor = inverse_factor(gram)
+    return lambda vector: apply(factor, apply(factor.mT, vector))
+
+
+def first_reaching(position: Array, mass: Array, needed: Array) -> Array:
+    """A weighted quantile: the least position (B, 1) up to which `mass` sums to `needed`.
+
+    Where the mass falls short, the last position that has any.
+    """
+    xp = namespace(position)
+    if xp is np:
+        order = position.argsort()
+        total = pick(mass, order).cumsum(-1)
+        reached = total >= np.minimum(needed, total[:, -1:])
+        return pick(position, pick(order, reached.argmax(-1)[:, None]))
+
+    # XLA sorts slowly, so bisect between the positions that are still in question.
+    def extremes(low: Array, high: Array) -> tuple[Array, Array]:
+        live = (position >= low) & (position <= high) & (mass > 0)
+        first = xp.where(live, position, xp.inf).min(-1, keepdims=True)
+        return first, xp.where(live, position, 0).max(-1, keepdims=True)
+
+    def halve(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = xp.sqrt(xp.maximum(low, 1e-6 * high)) * xp.sqrt(high)
+        middle = xp.where((middle < high) & (middle > low), middle, low)
+        enough = xp.where(position <= middle, mass, 0).sum(-1, keepdims=True) >= needed
+        beyond = xp.minimum(xp.maximum(xp.nextafter(middle, xp.inf), TINY), high)
+        return extremes(xp.where(enough, low, beyond), xp.where(enough, middle, high))
+
+    return while_loop(xp, lambda ends: (ends[0] < ends[1]).any(), halve, extremes(0.0, xp.inf))[1]

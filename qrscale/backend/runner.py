@@ -1,0 +1,124 @@
+"""Running kernels over blocks of rows and slices of members, on NumPy unless JAX is chosen."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qrscale.backend.primitives import Array
+from qrscale.backend.progress import with_progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Importing JAX and compiling take about this long, so shorter work is done sooner without.
+COMPILE_SECONDS = 8.0
+MAX_THREADS = 4  # beyond this, threads mostly wait for the interpreter lock
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Runs kernels uncompiled, on NumPy."""
+
+    progress: bool | None = None
+    # Sizes, in numbers, that keep a kernel's arrays in cache.
+    block_size: int = 2**18
+    slice_size: int = 2**19
+    members_at_once: int = 128  # that share a pass over the rows
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """The settings that kernels need. They hold in the calling thread alone."""
+        return np.errstate(all="ignore")  # trouble comes back as an unproven member
+
+    def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:
+        """Call a kernel. Arrays go by position and hashable settings by keyword."""
+        return kernel(*arrays, **settings)
+
+    def place(self, array: Array) -> Array:
+        """The array where rows are best gathered from."""
+        return np.asarray(array)
+
+    def blocks(self, array: Array, rows: int, axis: int = 0) -> list[Array]:
+        """The array in blocks of `rows` along an axis, ready for kernels."""
+        before = (slice(None),) * axis
+        return [array[*before, at : at + rows] for at in range(0, array.shape[axis], rows)]
+
+    def padded(self, size: int, steps: int = 2) -> int:
+        """The size to pad to, so that few shapes occur: `steps` for each doubling."""
+        return size
+
+    def to_host(self, result: Result) -> Result:
+        return result
+
+    def true_positions(self, mask: Array) -> np.ndarray:
+        return np.flatnonzero(mask)
+
+    def map(
+        self, work: Callable[[Item], Result], items: Sequence[Item], label: str
+    ) -> list[Result]:
+        def scoped(item: Item) -> Result:
+            with self.scope():
+                return work(item)
+
+        threads = min(len(items), os.cpu_count() or 1, MAX_THREADS)
+        if threads <= 1:
+            return list(with_progress(map(scoped, items), len(items), label, self.progress))
+        pool = ThreadPoolExecutor(threads)
+        try:
+            return list(with_progress(pool.map(scoped, items), len(items), label, self.progress))
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
+
+    def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
+        """Members of like size, a cache's worth at a time, with the rows to pad them to."""
+        waiting = np.argsort(-sizes, kind="stable")
+        while len(waiting):
+            rows = int(sizes[waiting[0]])
+            members = waiting[: self.slice_members(rows, columns)]
+            if 2 * sizes[members[-1]] < rows:
+                members = members[2 * sizes[members] >= rows]
+            yield members, rows
+            waiting = waiting[len(members) :]
+
+    def slice_members(self, rows: int, columns: int) -> int:
+        vectors = 12  # that a solver holds beside the design
+        return max(1, self.slice_size // ((rows + columns) * (columns + vectors)))
+
+    def map_members(
+        self,
+        work: Callable[[np.ndarray, int], tuple[Array, ...]],
+        sizes: np.ndarray,
+        columns: int,
+        label: str,
+    ) -> list[np.ndarray]:
+        """Call `work(members, rows)` on slices, and put its arrays in the members' order."""
+        slices = list(self.slices(sizes, columns))
+        parts = self.map(lambda part: self.to_host(work(*part)), slices, label)
+        place = np.empty(len(sizes), int)
+        order = np.concatenate([members for members, _ in slices])
+        place[order] = np.arange(len(order))
+        return [np.concatenate(field)[place] for field in zip(*parts, strict=True)]
+
+
+def choose_backend(name: str, numpy_seconds: float, progress: bool | None) -> Backend:
+    """The backend of that name; for "auto", the one to finish first in a new process."""
+    if name == "numpy" or (name == "auto" and numpy_seconds < COMPILE_SECONDS):
+        return Backend(progress)
+    from qrscale.backend.jax_runner import jax_backend
+
+    return jax_backend(progress)
+
+
+def describe_devices() -> str:
+    import jax
+
+    devices = "".join(f"\n  {device.id}: {device.device_kind}" for device in jax.local_devices())
+    return (
+        f"jax {jax.__version__} on {jax.default_backend()}, using the first of:{devices}\n"
+        f"NumPy {np.__version__} takes work of under about {COMPILE_SECONDS:g} s, "
+        'unless backend="jax".'
+    )

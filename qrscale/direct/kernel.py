@@ -1,0 +1,143 @@
+"""The kernel that takes a batch from raw rows to proven coefficients."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from qrscale.backend.primitives import Array, apply, only_if
+from qrscale.direct.bound import proven_gap
+from qrscale.ipm import interior_point
+from qrscale.problem.batch import Batch, Guess, largest, total
+from qrscale.simplex.finish import Frames, Proof, finish
+
+# A method aims this far inside the tolerance, since the proof of its gap is not as tight as it is.
+TOLERANCE_SHARE = 0.25
+# The row that carries a pull lies this many times farther from the plane than any real one.
+PULL_DISTANCE = 100.0
+
+
+def no_guess(batch: Batch, tol: Array | None) -> Guess:
+    """The simplex is the exact finish alone."""
+    count, (_, p, m) = len(batch.tau), batch.columns.shape
+    return Guess(batch.xp.zeros((count, p)), batch.xp.zeros((count, m)))
+
+
+# Each takes a whitened batch whose y is the residual at a fair start, and a relative tolerance.
+METHODS: dict[str, Callable[[Batch, Array | None], Guess]] = {
+    "ipm": interior_point,
+    "simplex": no_guess,
+}
+
+
+class Task(NamedTuple):
+    """Member b minimises its check loss minus pull'coef. A leading axis of 1 is shared."""
+
+    X: Array  # (1 or B, m, p)
+    y: Array  # (1 or B, m)
+    w: Array  # (1 or B, m)
+    tau: Array  # (B,)
+    whitener: Array  # (1 or B, p, rank)
+    start: Array | None = None  # (B, p)
+    pull: Array | None = None  # (B, p); it needs a start
+    tol: Array | None = None  # (B,)
+
+
+class Solution(NamedTuple):
+    coef: Array  # (..., p)
+    objective: Array
+    gap: Array  # proven, relative to the objective
+    exact: Array
+    unique: Array
+
+
+def approximate(task: Task, *, method: str) -> tuple[Array]:
+    """The method's own coefficients, neither finished nor proven."""
+    frames, start = _frames(task)
+    guess = METHODS[method](frames.white, None if task.tol is None else task.tol[:, None])
+    return (start + apply(task.whitener, guess.coef),)
+
+
+def solve(task: Task, *, method: str) -> Solution:
+    frames, start = _frames(task)
+    white, xp, m = frames.white, frames.white.xp, task.X.shape[1]
+
+    def objective(resid: Array) -> Array:
+        return total(white.losses(resid)[:, :m])
+
+    if task.tol is None:
+        proof = finish(frames, METHODS[method](white, None), None)
+    else:
+        # A pull's row has a large loss of its own, which the tolerance must not grow with.
+        share = objective(white.y) / total(white.losses(white.y))
+        guess = METHODS[method](white, TOLERANCE_SHARE * share * task.tol[:, None])
+        proof = _finish_within(frames, start, guess, lambda r: task.tol[:, None] * objective(r))
+    loss, exact, gap = objective(proof.resid), proof.exact, xp.maximum(proof.gap, 0)
+    # An exact fit has only rounding left in its loss and its gap.
+    gap = xp.where(exact & (2 * gap >= loss), 0, gap / loss)
+    valid = exact if task.tol is None else exact | (gap <= task.tol[:, None])
+    if task.pull is not None:
+        valid &= proof.resid[:, -1:] / white.y[:, -1:] > 0.75
+    flags = xp.where(valid, gap, xp.inf), exact & valid, proof.unique & valid
+    return Solution(proof.coef, *(field[:, 0] for field in (loss, *flags)))
+
+
+def _finish_within(
+    frames: Frames, start: Array, guess: Guess, allowed: Callable[[Array], Array]
+) -> Proof:
+    """Keep each guess whose gap is proven small enough, and pivot the others until theirs is."""
+    white, xp = frames.white, frames.white.xp
+
+    def bound(resid: Array) -> Array:
+        return proven_gap(white, resid, allowed(resid))
+
+    def pivot_on() -> Proof:
+        proof = finish(frames, guess, lambda resid: bound(resid) <= allowed(resid))
+        return proof._replace(gap=xp.where(proof.exact, proof.gap, bound(proof.resid)))
+
+    coef = start + apply(frames.whitener, guess.coef)
+    resid = frames.raw.y - frames.raw.fitted(coef)
+    gap, no = bound(resid), xp.zeros(white.tau.shape, bool)
+    early, enough = Proof(coef, resid, gap, no, no), gap <= allowed(resid)
+    later = only_if(xp, ~enough.all(), pivot_on, early)
+    return Proof(*(xp.where(enough, *pair) for pair in zip(early, later, strict=True)))
+
+
+def _frames(task: Task) -> tuple[Frames, Array]:
+    """The raw and the whitened batch, and the start that the whitened y is the residual of."""
+    raw = Batch(task.X.mT, task.y, task.w, task.tau[:, None])
+    if task.pull is not None:
+        raw = _with_pull_row(raw, task.start, task.pull)
+    white = raw._replace(columns=task.whitener.mT @ raw.columns)
+    start = task.start
+    if start is None:
+        start = apply(task.whitener, _shifted_least_squares(white))
+    return Frames(raw, white._replace(y=raw.y - raw.fitted(start)), task.whitener), start
+
+
+def _shifted_least_squares(white: Batch) -> Array:
+    """Least squares, raised or lowered to about where the quantile lies."""
+    xp, live = white.xp, white.w > 0
+    share = live / total(live)
+    coef = white.column_sums(white.y * share)
+    spread = white.typical(white.y - white.fitted(coef))
+    return coef + 0.8 * xp.log(white.tau / (1 - white.tau)) * spread * white.column_sums(share)
+
+
+def _with_pull_row(raw: Batch, start: Array, pull: Array) -> Batch:
+    """A row that stays on one side of the plane adds a linear term to the loss.
+
+    The problem stays bounded, and a solution that comes near this row is no solution.
+    """
+    xp, count = raw.xp, len(pull)
+    weight = total(raw.w)
+    score = xp.where(raw.tau >= 0.5, raw.tau, raw.tau - 1)  # the larger, for a row of modest size
+    row = pull / (score * weight)
+    farthest = largest(abs(raw.y - raw.fitted(start)) * (raw.w > 0))
+    distance = PULL_DISTANCE * farthest + 1e-6 * total(abs(row * start))
+    y = total(row * start) + xp.sign(score) * xp.where(distance > 0, distance, 1)
+
+    def append(values: Array, last: Array) -> Array:
+        parts = (xp.broadcast_to(part, (count, *part.shape[1:])) for part in (values, last))
+        return xp.concatenate(list(parts), axis=-1)
+
+    columns = append(raw.columns, row[..., None])
+    return Batch(columns, append(raw.y, y), append(raw.w, weight), raw.tau)

@@ -1,0 +1,11 @@
+"""From checked arrays to proven solutions, for one design or many.
+
+A column dropped as collinear gets NaN coefficients. To save a pass, X is not checked beforehand:
+NaN or infinity in it raises `NonFiniteDesign` here.
+"""
+
+from qrscale.direct import Solution
+from qrscale.engine.groups import solve_groups, solve_stack
+from qrscale.engine.single import solve_quantiles
+
+__all__ = ["Solution", "solve_groups", "solve_quantiles", "solve_stack"]

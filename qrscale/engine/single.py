@@ -1,0 +1,89 @@
+"""One design, at many quantiles and perhaps with many responses."""
+
+import numpy as np
+
+from qrscale.backend import Array
+from qrscale.direct import Solution, Solver, of_members
+from qrscale.engine import lasso
+from qrscale.engine.plan import solver_for
+from qrscale.problem.options import Options
+from qrscale.problem.whitening import require_usable
+from qrscale.screening import Members, Table, solve_table
+
+
+def solve_quantiles(
+    X: Array,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    tau: np.ndarray,
+    options: Options,
+    penalty: np.ndarray | None = None,
+) -> Solution:
+    """Fit X (n, p) at each tau (k,), with no penalty, one (p,), or one for each tau (k, p)."""
+    solver = solver_for(options, len(tau), *X.shape)
+    if penalty is None or penalty.ndim == 1:
+        members = Members(tau, np.zeros(len(tau), int))
+        return solve_design(X, y[None], weights, members, solver, options, penalty)
+    # Penalties that spare the same columns have the same rank, and are solved together.
+    pattern = np.unique(penalty > 0, axis=0, return_inverse=True)[1].ravel()
+    parts = []
+    for number in range(pattern.max() + 1):
+        some = pattern == number
+        distinct, variant = np.unique(penalty[some], axis=0, return_inverse=True)
+        members = Members(tau[some], variant.ravel())
+        parts.append(solve_design(X, y[None], weights, members, solver, options, distinct))
+    place = np.argsort(np.argsort(pattern, kind="stable"))
+    return Solution(*(np.concatenate(field)[place] for field in zip(*parts, strict=True)))
+
+
+def solve_design(
+    X: Array,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    members: Members,
+    solver: Solver,
+    options: Options,
+    penalty: np.ndarray | None,
+) -> Solution:
+    """Fit members whose variants are the responses y (R, n) or else the penalties (R, p)."""
+    if weights is not None and not weights.all():
+        X, live = np.asarray(X), weights > 0
+        require_usable(X[~live])
+        X, y, weights = X[live], y[:, live], weights[live]
+    w = None if weights is None else weights[None]
+    if penalty is None or not penalty.any():
+        return _solve_rows(X, y, w, members, solver, options)
+    X, penalty = np.asarray(X), np.atleast_2d(penalty)
+    scales = lasso.column_scales(X)
+    rows, row_weights = lasso.penalty_rows(scales, penalty)
+    w = np.hstack([np.broadcast_to(1.0 if w is None else w, (len(penalty), len(X))), row_weights])
+    y = np.pad(y, [(0, 0), (0, len(rows))])
+    solution = _solve_rows(np.concatenate([X, rows]), y, w, members, solver, options)
+    penalties = of_members(penalty, members.variant)
+    return solution._replace(coef=lasso.with_true_zeros(solution.coef, scales, penalties))
+
+
+def _solve_rows(
+    X: Array,
+    y: np.ndarray,
+    w: np.ndarray | None,
+    members: Members,
+    solver: Solver,
+    options: Options,
+) -> Solution:
+    with solver.backend.scope():
+        table = Table(X, y, w, solver.backend, len(members.tau))
+        if table.rank == 0:
+            return _without_columns(table, members)
+        solution = solve_table(table, members, solver, options.tol, options.preprocess)
+    coef = np.where(table.kept, solution.coef, np.nan)
+    return solution._replace(coef=coef, unique=solution.unique & table.kept.all())
+
+
+def _without_columns(table: Table, members: Members) -> Solution:
+    """A design of zeros fits 0 whatever its coefficients."""
+    count, tau = len(members.tau), members.tau[:, None]
+    y = of_members(table.y, members.variant)
+    losses = np.maximum(tau * y, (tau - 1) * y) * (1 if table.w is None else table.w)
+    coef, yes = np.full((count, table.p), np.nan), np.ones(count, bool)
+    return Solution(coef, losses.sum(-1), np.zeros(count), yes, ~yes)

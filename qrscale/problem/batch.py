@@ -1,0 +1,74 @@
+"""A batch of quantile regressions of one shape: what every solver works on.
+
+Member b minimises sum_i w_i rho_tau(y_i - x_i'coef). Its dual maximises y'd subject to X'd = 0
+and (tau - 1) w <= d <= tau w. Rows of weight 0 are padding.
+"""
+
+from typing import Any, NamedTuple
+
+from qrscale.backend.primitives import TINY, Array, apply, namespace, pick
+
+
+def total(values: Array) -> Array:
+    return values.sum(-1, keepdims=True)
+
+
+def largest(values: Array) -> Array:
+    return values.max(-1, keepdims=True)
+
+
+class Batch(NamedTuple):
+    """A leading axis of 1 stands for an array that all B members share."""
+
+    columns: Array  # (1 or B, p, m): the design, transposed so that long vectors are contiguous
+    y: Array  # (1 or B, m)
+    w: Array  # (1 or B, m)
+    tau: Array  # (B, 1)
+
+    @property
+    def xp(self) -> Any:
+        return namespace(self.tau)
+
+    @property
+    def shared(self) -> bool:
+        return len(self.columns) == 1
+
+    def fitted(self, coef: Array) -> Array:
+        """X coef: (B, p) to (B, m)."""
+        return coef @ self.columns[0] if self.shared else apply(self.columns.mT, coef)
+
+    def column_sums(self, values: Array) -> Array:
+        """X' values: (B, m) to (B, p)."""
+        return values @ self.columns[0].T if self.shared else apply(self.columns, values)
+
+    def gram(self, weights: Array) -> Array:
+        """X' diag(weights) X for weights (B, m) that are at least 0."""
+        _, p, m = self.columns.shape
+        if self.shared and len(weights) > p:
+            products = self.columns[0, :, None] * self.columns[0]
+            return (weights @ products.reshape(p * p, m).T).reshape(-1, p, p)
+        scaled = self.columns * self.xp.sqrt(weights)[:, None]
+        return scaled @ scaled.mT
+
+    def rows(self, index: Array) -> Array:
+        """The design's rows (B, j, p) at an index (B, j)."""
+        return pick(self.columns.mT, index)
+
+    def dual_bounds(self) -> tuple[Array, Array]:
+        return (self.tau - 1) * self.w, self.tau * self.w
+
+    def losses(self, resid: Array) -> Array:
+        return self.w * self.xp.maximum(self.tau * resid, (self.tau - 1) * resid)
+
+    def typical(self, values: Array) -> Array:
+        """The size (B, 1) of most rows' values: a power mean, which outliers hardly move."""
+        xp, live = self.xp, self.w > 0
+        roots = xp.sqrt(xp.sqrt(abs(values))) * live
+        return (total(roots) / xp.maximum(total(live), 1)) ** 4 + TINY**0.5
+
+
+class Guess(NamedTuple):
+    """What a solver hands to the exact finish."""
+
+    coef: Array  # (B, p)
+    dual: Array  # (B, m); it is read only for rows on the fitted plane

@@ -1,0 +1,79 @@
+"""The rank of a design, and a change of basis that makes its columns orthonormal.
+
+A whitener T gives X T uncorrelated columns of mean square 1, so that no later tolerance depends
+on the units of X. Weights play no part, except that rows of weight 0 do not count.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qrscale.backend.primitives import EPS, Array, inverse_factor, namespace
+
+# X'X squares the condition number. Up to this much inflation it still whitens to six digits.
+GRAM_INFLATION_LIMIT = 1e4
+# A column is collinear if the earlier ones leave only this many roundings of it.
+COLLINEAR_ROUNDINGS = 64
+QR_BLOCK_ROWS = 2**13
+MAGNITUDE_LIMIT = 1e100  # so that squares and products of the data stay within float64
+
+
+class NonFiniteDesign(ValueError):
+    """The design holds NaN or infinity; the caller knows how to name the place."""
+
+
+class Whitening(NamedTuple):
+    kept: np.ndarray  # (p,) false for a column that earlier ones determine
+    whitener: np.ndarray  # (p, rank), with zeros in the rows of the other columns
+
+
+def require_usable(X: np.ndarray) -> None:
+    size = np.maximum(X.max(0, initial=0), -X.min(0, initial=0))
+    if not np.isfinite(size).all():
+        raise NonFiniteDesign("X holds NaN or infinity")
+    extreme = np.flatnonzero((size > MAGNITUDE_LIMIT) | ((size < 1 / MAGNITUDE_LIMIT) & (size > 0)))
+    if len(extreme):
+        raise ValueError(
+            f"column {extreme[0]} of X has values of size {size[extreme[0]]:.3g}; "
+            f"rescale it to between {1 / MAGNITUDE_LIMIT:g} and {MAGNITUDE_LIMIT:g}"
+        )
+
+
+def whiten_gram(gram: Array) -> tuple[Array, Array]:
+    """Whiteners (B, p, p) from mean cross-products, and whether each can be trusted."""
+    xp, p = namespace(gram), gram.shape[-1]
+    squares = gram.diagonal(axis1=1, axis2=2)
+    usable = ((squares > MAGNITUDE_LIMIT**-2) & (squares < MAGNITUDE_LIMIT**2)).all(-1)
+    scale = xp.where(usable[:, None], squares, 1)[..., None] ** -0.5
+    correlation = xp.where(usable[:, None, None], gram * scale * scale.mT, 0)
+    factor = inverse_factor(correlation + 1e-12 * p * xp.eye(p))
+    return scale * factor, usable & (abs(factor).max((1, 2)) < GRAM_INFLATION_LIMIT)
+
+
+def whiten_stack(X: Array, w: Array) -> tuple[Array, Array]:
+    """`whiten_gram` for designs (B, m, p) with weights (1 or B, m)."""
+    live = w > 0
+    counted = X * live[..., None]
+    return whiten_gram(counted.mT @ counted / (live.sum(-1)[:, None, None] + EPS))
+
+
+def whiten_by_qr(X: np.ndarray) -> Whitening:
+    """The slower way, for designs that are collinear or nearly so."""
+    require_usable(X)
+    n, p = X.shape
+    blocks = [np.linalg.qr(X[at : at + QR_BLOCK_ROWS], "r") for at in range(0, n, QR_BLOCK_ROWS)]
+    triangle = np.linalg.qr(np.concatenate(blocks), "r") if len(blocks) > 1 else blocks[0]
+    sizes = np.linalg.norm(triangle, axis=0)
+    kept, rank = np.zeros(p, bool), 0
+    whitener, directions = np.zeros((p, min(n, p))), np.zeros((len(triangle), min(n, p)))
+    for column in range(p):
+        rest, recipe = triangle[:, column], np.eye(1, p, column)[0]
+        for _ in range(2):  # Gram-Schmidt is exact to rounding only when done twice
+            overlap = rest @ directions[:, :rank]
+            rest = rest - directions[:, :rank] @ overlap
+            recipe = recipe - whitener[:, :rank] @ overlap
+        left = np.linalg.norm(rest)
+        if rank < n and left > COLLINEAR_ROUNDINGS * EPS * (abs(recipe) @ sizes):
+            directions[:, rank], whitener[:, rank] = rest / left, recipe / left
+            kept[column], rank = True, rank + 1
+    return Whitening(kept, whitener[:, :rank] * np.sqrt(n))

@@ -1,0 +1,110 @@
+"""Newton steps on a smoothed loss over all rows, until few rows' sides are in doubt.
+
+The loss is smoothed over a zone around the plane, `width` times each row's reach. After each
+step the zone shrinks to what still holds the exact solution.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrscale.backend import Array
+from qrscale.backend.primitives import TINY, gram_solver, namespace
+from qrscale.direct import Ragged
+from qrscale.problem.batch import Batch
+from qrscale.screening import passes
+from qrscale.screening.pilot import Pilot
+from qrscale.screening.table import Members, Table
+
+MAX_SWEEPS = 8
+HESSIAN_ROWS_PER_COLUMN = 60
+STEP_COVER = 0.9  # the next zone beside the last step: four times the error that a step leaves
+NOISE_COVER = 3.0  # smoothing over c rows displaces the plane by less than this * sqrt(p c) rows
+LONGEST_STEP = 2.0  # in widths: the Hessian says nothing about rows far outside the zone
+FASTEST_SHRINK = 16
+# Solving a row costs as much as sweeping this many, for one member or for members that share it.
+SWEPT_PER_SOLVED_ALONE = 80
+SWEPT_PER_SOLVED_SHARED = 250
+
+
+class Zones(NamedTuple):
+    coef: np.ndarray  # (B, p) the plane at the centre
+    width: np.ndarray  # (B,)
+    rows: np.ndarray  # (B,) about how many lie within
+
+    def take(self, index: Any) -> "Zones":
+        return Zones(*(field[index] for field in self))
+
+
+def least_band(rank: int) -> int:
+    return 16 * rank + 48
+
+
+def narrow(table: Table, pilot: Pilot, members: Members, zones: Zones) -> Zones:
+    """Sweep while that costs less than solving the rows that it would remove."""
+    zones = Zones(*(field.copy() for field in zones))
+    ratio = SWEPT_PER_SOLVED_ALONE if len(members.tau) < 8 else SWEPT_PER_SOLVED_SHARED
+    affordable = max(2.5 * least_band(table.rank), table.n / ratio)
+    active = np.flatnonzero(zones.rows > affordable)
+    for _ in range(MAX_SWEEPS):
+        if not len(active):
+            break
+        before = zones.take(active)
+        after = _newton_step(table, pilot, members.take(active), before)
+        for field, new in zip(zones, after, strict=True):
+            field[active] = new
+        # A zone that narrows and keeps its rows is closing in on a heap of tied rows.
+        heap = (after.width < before.width / 4) & (after.rows > before.rows * 0.7)
+        active = active[(after.rows > affordable) & ~heap]
+    return zones
+
+
+def _newton_step(table: Table, pilot: Pilot, members: Members, zones: Zones) -> Zones:
+    rank = table.rank
+    wanted = min(HESSIAN_ROWS_PER_COLUMN * rank, 25 * rank + 1000)
+    rate = np.where(zones.rows > wanted, wanted / zones.rows, 2.0).astype(np.float32)
+    sums, near = table.sweep(passes.smoothed_sums, members, zones.coef, zones.width, rate)
+    score = (members.tau[:, None] - 0.5) * table.totals(members) + sums / 2
+    if members.pull is not None:
+        score += members.pull
+    step, rows = _steps(table, members, near, rate, score @ table.whitener, zones.width)
+    length = np.linalg.norm(step, axis=1) + TINY  # in widths
+    coef = (
+        zones.coef
+        + (step * (zones.width * np.minimum(1, LONGEST_STEP / length))[:, None]) @ table.whitener.T
+    )
+    rows = np.maximum(rows, 1)
+    fewest = np.maximum(NOISE_COVER * np.sqrt(rank * rows), least_band(rank))
+    factor = np.clip(np.maximum(STEP_COVER * length, fewest / rows), 1 / FASTEST_SHRINK, 2)
+    width = np.maximum(zones.width * factor, pilot.least_width(members, coef))
+    return Zones(coef, width, np.maximum(rows * factor, pilot.rows_within(members, coef, width)))
+
+
+def _steps(
+    table: Table,
+    members: Members,
+    near: Ragged,
+    rate: np.ndarray,
+    score: np.ndarray,
+    width: np.ndarray,
+) -> list[np.ndarray]:
+    """Each member's whitened Newton step in widths, and the rows that its zone held."""
+    survey = table.survey
+
+    def work(some: np.ndarray, size: int) -> tuple[Array, Array]:
+        index, real = near.padded(some, size)
+        stands_for = real / np.minimum(rate[some, None] * survey.importance[index], 1)
+        X, _, w = table.take(members.variant[some], index)
+        curvature = w * stands_for / (2 * survey.reach[index])
+        step = table.backend.run(_newton_direction, X, curvature, table.whitener, score[some])
+        return step, stands_for.sum(-1)
+
+    return table.backend.map_members(work, np.maximum(near.sizes, 1), table.p, "screening")
+
+
+def _newton_direction(X: Array, curvature: Array, whitener: Array, score: Array) -> Array:
+    xp = namespace(score)
+    hessian = Batch(whitener.T @ X.mT, None, None, score).gram(curvature)
+    # Where no near row spans a direction, this ridge keeps the step along it within reason.
+    ridge = xp.linalg.norm(score, axis=-1, keepdims=True) / (20 * LONGEST_STEP)
+    return gram_solver(hessian, ridge)(score)

@@ -1,0 +1,53 @@
+"""From any point to a nearby vertex."""
+
+from typing import NamedTuple
+
+from qrscale.backend.primitives import Array, apply, pick, repeat
+from qrscale.problem.batch import Batch
+
+# A row is independent of the chosen ones if this share of its squared length lies outside them.
+INDEPENDENT = 1e-11
+# Rows nearer than this share of a typical residual count as equally near, so that the most
+# independent of them is taken.
+EQUALLY_NEAR = 1e-9
+
+
+class Walk(NamedTuple):
+    basis: Array  # (B, p) the rows met so far
+    free: Array  # (B, p, p) projects onto the moves that keep them on the plane
+    outside: Array  # (B, m) each row's squared length under that projection
+    resid: Array  # (B, m)
+    full_rank: Array  # (B, 1)
+
+
+def nearest_vertex(batch: Batch, resid: Array, lengths: Array) -> tuple[Array, Array]:
+    """Move to the nearest row p times over: those rows (B, p), and whether p were found.
+
+    No residual changes sign on the way, so from an optimum this ends at an optimal vertex.
+    """
+    xp, count, p = batch.xp, len(resid), batch.columns.shape[1]
+    squares = xp.broadcast_to(lengths**2, resid.shape)
+    dependent = xp.where(batch.w > 0, INDEPENDENT * squares, xp.inf)
+    near = EQUALLY_NEAR * batch.typical(resid)
+    slots = xp.arange(p)
+
+    def meet_row(slot: Array, walk: Walk) -> Walk:
+        closeness = (walk.outside > dependent) * walk.outside / (abs(walk.resid) + near) ** 2
+        row = closeness.argmax(-1)[:, None]
+        found = pick(closeness, row) > 0
+        move = apply(walk.free, batch.rows(row)[:, 0])
+        size = xp.where(found, xp.sqrt((move * move).sum(-1, keepdims=True)), 1)
+        move = move / size
+        shift = batch.fitted(move)
+        return Walk(
+            xp.where(slots == slot, row, walk.basis),
+            walk.free - move[:, :, None] * move[:, None, :],
+            walk.outside - shift * shift,
+            walk.resid - pick(walk.resid, row) / size * shift,
+            walk.full_rank & found,
+        )
+
+    free = xp.broadcast_to(xp.eye(p), (count, p, p))
+    start = Walk(xp.zeros((count, p), int), free, squares, resid, xp.ones((count, 1), bool))
+    walk = repeat(xp, p, meet_row, start)
+    return walk.basis, walk.full_rank

@@ -1,0 +1,145 @@
+"""The exact finish: pivot to an optimal vertex and prove it on the data as given."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from qrscale.backend.primitives import EPS, Array, apply, invert, only_if, pick, while_loop
+from qrscale.problem.batch import Batch, Guess, largest, total
+from qrscale.simplex.crossover import nearest_vertex
+from qrscale.simplex.pivot import (
+    INFINITESIMAL,
+    Box,
+    Prices,
+    Vertex,
+    descend,
+    price,
+    untied_distance,
+)
+
+TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
+AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
+MAX_CONDITION = 1e9  # of a basis whose proof is believed
+MAX_ROUNDS = 60
+UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
+
+
+class Frames(NamedTuple):
+    """One batch in two coordinate systems: pivots run whitened, and residuals are taken raw."""
+
+    raw: Batch
+    white: Batch
+    whitener: Array  # (1 or B, p, q): raw coef = whitener @ white coef
+
+
+class Checked(NamedTuple):
+    """A vertex computed afresh from its basis, free of the drift of pivots."""
+
+    vertex: Vertex
+    prices: Prices
+    coef: Array  # (B, p) raw
+    resid: Array  # (B, m)
+    tied: Array  # (B, m) on the plane
+    sound: Array  # (B, 1) the basis is well enough conditioned to believe
+
+
+class Proof(NamedTuple):
+    coef: Array  # (B, p) raw
+    resid: Array  # (B, m)
+    gap: Array  # (B, 1) loss minus the dual objective
+    exact: Array  # (B, 1)
+    unique: Array  # (B, 1)
+
+
+def finish(frames: Frames, guess: Guess, good_enough: Callable[[Array], Array] | None) -> Proof:
+    """Pivot from a guess in rounds, until a fresh check finds nothing left to do.
+
+    `good_enough(resid)` lets a member stop short of that.
+    """
+    white, xp = frames.white, frames.white.xp
+    lengths = xp.sqrt((white.columns**2).sum(-2))
+    box = Box(*white.dual_bounds(), lengths)
+    sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
+    resid = white.y - white.fitted(guess.coef)
+    scale = white.typical(resid)
+    basis, full_rank = nearest_vertex(white, resid, lengths)
+    margin = AT_BOUND * white.w
+    dual = xp.where(guess.dual > box.low + margin, guess.dual, box.low)
+    dual = xp.where(dual < box.high - margin, dual, box.high)
+    # Under a tolerance, short rounds look up more often.
+    limit = basis.shape[-1] * (8 if good_enough is None else 1) + 8
+
+    def check(basis: Array, dual: Array) -> Checked:
+        return _check(frames, sizes, box, scale, full_rank, basis, dual)
+
+    def unfinished(checked: Checked) -> Array:
+        active = full_rank & checked.prices.violated
+        return active if good_enough is None else active & ~good_enough(checked.resid)
+
+    def next_round(state: tuple[Checked, Array, Array]) -> tuple[Checked, Array, Array]:
+        checked, active, rounds = state
+        vertex = descend(white, box, checked[:2], active, limit, xp.inf).vertex
+        checked = check(vertex.basis, vertex.dual)
+        return checked, unfinished(checked), rounds + 1
+
+    first = check(basis, dual)
+    checked, _, _ = while_loop(
+        xp,
+        lambda state: state[1].any() & (state[2] < MAX_ROUNDS),
+        next_round,
+        (first, unfinished(first), xp.asarray(0)),
+    )
+    gap = total(white.losses(checked.resid) - checked.vertex.dual * checked.resid)
+    exact = checked.sound & (checked.prices.excess <= checked.prices.rounding).all(-1)[:, None]
+    # Whitening rounds each row, and the more so the nearer the columns are to collinear.
+    inflation = largest(apply(abs(frames.whitener).mT, sizes.columns.mean(-1)))
+    flat = xp.maximum(UNIQUE_MARGIN, EPS * inflation * resid.shape[-1] ** 0.5) * white.w
+    unique = _is_unique(white, box, checked, exact, flat, scale)
+    return Proof(checked.coef, checked.resid, gap, exact, unique)
+
+
+def _check(
+    frames: Frames,
+    sizes: Batch,
+    box: Box,
+    scale: Array,
+    full_rank: Array,
+    basis: Array,
+    dual: Array,
+) -> Checked:
+    raw, white, whitener = frames
+    xp = raw.xp
+    inverse = invert(xp.where(full_rank[..., None], white.rows(basis), xp.eye(basis.shape[-1])))
+    rows, y = raw.rows(basis), pick(raw.y, basis)
+    coef = apply(whitener, apply(inverse, y))
+    for _ in range(2):  # refinement wins back what whitening and inverting rounded away
+        coef = coef + apply(whitener, apply(inverse, y - apply(rows, coef)))
+    resid = raw.y - raw.fitted(coef)
+    rounding = TIE_ROUNDINGS * EPS * (sizes.y + sizes.fitted(abs(coef)))
+    # The rounding of the basis rows tilts the whole plane.
+    edges = (inverse**2).sum(-2)
+    tilt = xp.sqrt(total(edges * pick(rounding, basis) ** 2))
+    tied = abs(resid) <= rounding + tilt * box.lengths
+    dual = xp.where(tied, dual, xp.where(resid > 0, box.high, box.low))
+    vertex = Vertex(basis, inverse, dual, untied_distance(white, resid, tied, scale))
+    conditioned = largest(edges * pick(box.lengths, basis) ** 2) < MAX_CONDITION**2
+    sound = full_rank & conditioned & xp.isfinite(tilt)
+    return Checked(vertex, price(white, box, vertex), coef, resid, tied, sound)
+
+
+def _is_unique(
+    white: Batch, box: Box, checked: Checked, exact: Array, flat: Array, scale: Array
+) -> Array:
+    """An optimum is unique if it stays one when the rows on its plane hold it a little less."""
+    xp, basis = white.xp, checked.vertex.basis
+    clear = (checked.prices.excess < -pick(flat, basis)).all(-1, keepdims=True)
+    doubtful = exact & ~clear
+
+    def stays() -> Array:
+        narrow = Box(box.low + flat * checked.tied, box.high - flat * checked.tied, box.lengths)
+        vertex = checked.vertex._replace(dual=xp.clip(checked.vertex.dual, *narrow[:2]))
+        real = INFINITESIMAL**0.5 * scale
+        start, limit = (vertex, price(white, narrow, vertex)), MAX_ROUNDS * basis.shape[-1]
+        descent = descend(white, narrow, start, doubtful, limit, real)
+        return (descent.longest < real) & ~descent.prices.violated
+
+    return exact & (clear | only_if(xp, doubtful.any(), stays, clear))
