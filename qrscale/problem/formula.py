@@ -1,6 +1,7 @@
 """From a formula and a frame to a sample, and from new data to the same design."""
 
 import ast
+import re
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -139,15 +140,25 @@ def typed_frame(frame: pd.DataFrame, usage: Usage, categories: Collection[str]) 
 # Evaluation
 
 
+def matrix_of(spec: ModelSpec, frame: pd.DataFrame) -> Any:
+    """Formulaic's matrix. It would read an unknown level as the base level, so that raises."""
+    try:
+        with np.errstate(all="ignore"):
+            return spec.get_model_matrix(frame)
+    except DataMismatchWarning as warning:
+        if len(spec.terms) > 1 and spec.structure:
+            for term in spec.terms:  # to find the one at fault
+                matrix_of(spec.subset([term]), frame)
+        levels = str(warning).partition("{")[2].rpartition("}")[0]
+        levels = re.sub(r"np\.\w+\((.*?)\)", r"\1", levels)
+        raise ValueError(f"{spec.formula} has levels unknown to the model: {levels}") from None
+
+
 def evaluate(spec: ModelSpec, frame: pd.DataFrame, rows: pd.Index) -> tuple[np.ndarray, ModelSpec]:
     """The finite matrix of one side of a formula, and the state that its transforms learned."""
     try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("error", DataMismatchWarning)
-            matrix = spec.get_model_matrix(frame)
-    except DataMismatchWarning as warning:
-        levels = str(warning).partition(": ")[2].rpartition(". They")[0]
-        raise ValueError(f"the data has category levels unknown to the model: {levels}") from None
+        with warnings.catch_warnings(action="error", category=DataMismatchWarning):
+            matrix = matrix_of(spec, frame)
     except FormulaicError as error:
         raise ValueError(f"cannot evaluate the formula: {error}") from error
     X, spec = to_float(matrix.__wrapped__, "the design", rows), matrix.model_spec
@@ -242,11 +253,11 @@ def read_formula(
 
 def read_keys(by: Any, table: Any, name: str = "data") -> pd.DataFrame:
     """The group keys of each row, from column names or from one label per row."""
-    names = [by] if isinstance(by, str) else by
-    if isinstance(names, list | tuple) and len(names) and names[0] in column_names(table):
-        return select(table, names, name)
     if isinstance(by, str):
-        select(table, [by], name)  # raises, with the nearest name
+        return select(table, [by], name)
+    words = isinstance(by, list | tuple) and by and isinstance(by[0], str)
+    if words and (len(by) != len(table) or by[0] in column_names(table)):
+        return select(table, list(dict.fromkeys(by)), name)
     if np.shape(by) != (len(table),):
         raise ValueError(
             f"by must be a column name, a list of them, or {len(table)} labels, one for each row"

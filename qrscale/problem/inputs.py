@@ -103,7 +103,7 @@ def is_jax(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.Array)
 
 
-def place(position: Sequence[int], name: str, columns: Sequence[str] = (), rows: Any = None) -> str:
+def place(position: Sequence[Any], name: str, columns: Sequence[str] = (), rows: Any = None) -> str:
     """Words for one entry of an argument. `rows` labels the rows, `columns` the last axis."""
     position = [int(i) for i in position]
     if columns:

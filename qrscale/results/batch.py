@@ -51,7 +51,7 @@ class Batch(Result):
     def items(self) -> Iterator[tuple[Any, Fit]]:
         """The key and the Fit of every member that is not empty."""
         keys = list(self.keys)
-        return ((keys[i], self._fit_at(i)) for i in np.flatnonzero(~self.empty))
+        return ((keys[i], self._fit_at(i)) for i in np.flatnonzero(~self.empty).tolist())
 
     def predict(self, new: Any, rearrange: bool = False) -> np.ndarray:
         """Every member's quantiles, (B, rows, k), for new data that all share."""
@@ -60,7 +60,7 @@ class Batch(Result):
     def summary(self, se: str | None = None, **options: Any) -> "BatchSummary":
         """`Fit.summary` of each member. One that allows no inference gets NaN and is named."""
         summaries, failures, remarks = {}, {}, {}
-        for i in np.flatnonzero(~self.empty):
+        for i in np.flatnonzero(~self.empty).tolist():
             with warnings.catch_warnings(record=True, action="always") as caught:
                 try:
                     summaries[i] = self._fit_at(i).summary(se, **options)

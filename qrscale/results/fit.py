@@ -297,7 +297,7 @@ class Fit(Result):
         coefs = self._coef_or_zero()
         at = np.count_nonzero(coefs, axis=1).argmax()  # the quantile that feels the most columns
         coef, tau, objective = coefs[at], self.tau.reshape(-1)[at], self.solution.objective[at]
-        total = np.sum if weights is None else weights.dot
+        total: Any = np.sum if weights is None else weights.dot
         with np.errstate(all="ignore"):
             residuals = y - X @ coef
             loss = total(np.maximum(tau * residuals, (tau - 1) * residuals))

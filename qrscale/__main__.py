@@ -1,0 +1,3 @@
+from qrscale.cli import main
+
+main()

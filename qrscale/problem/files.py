@@ -1,0 +1,112 @@
+"""Read a table from a Parquet file, or from delimited text as people save it."""
+
+import csv
+import io
+import re
+import unicodedata
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute
+import pyarrow.csv
+
+# The layout is judged from the start of a file; the reader then holds every row to it.
+HEAD_BYTES = 1 << 18
+HEAD_LINES = 100
+DELIMITERS = [",", ";", "\t", "|"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"]  # wider guesses go wrong
+MISSING = [*pa.csv.ConvertOptions().null_values, "."]  # Stata and SAS write a dot
+
+FRACTION = re.compile(r"[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?")
+MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def read_table(
+    path: Path,
+    formula: str = "",
+    *,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> pd.DataFrame:
+    """The table in a file. A text file's rows are labelled as a spreadsheet numbers them."""
+    try:
+        if path.suffix.lower() not in (".parquet", ".pq"):
+            return read_text(path, formula, delimiter, decimal, encoding)
+        if delimiter or decimal or encoding:
+            raise ValueError("--delimiter, --decimal and --encoding do not apply to Parquet")
+        return pd.read_parquet(path)
+    except (ValueError, OSError, LookupError, csv.Error) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def read_text(
+    path: Path, formula: str, delimiter: str | None, decimal: str | None, encoding: str | None
+) -> pd.DataFrame:
+    import chardet
+    from clevercsv import Detector
+
+    with pa.input_stream(path) as stream:  # unpacks .gz and its like
+        head = stream.read(HEAD_BYTES)
+    if not head.strip():
+        raise ValueError("the file is empty")
+    encoding = encoding or chardet.detect(head, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError("it is not text; save it as CSV or .parquet, or give its --encoding")
+    encoding = "utf-8" if encoding == "ascii" else encoding  # accents may come after the head
+    lines = io.StringIO(head.decode(encoding, "ignore").lstrip("\ufeff"), None).readlines()
+    lines = lines[:HEAD_LINES]
+    if delimiter is None:
+        dialect = Detector().detect("".join(lines), delimiters=DELIMITERS)
+        delimiter = (dialect and dialect.delimiter) or ","
+    rows = [list(map(tidied, row)) for row in csv.reader(lines, delimiter=delimiter)]
+    header = header_row(rows, formula)
+    names = [name or f"column{j + 1}" for j, name in enumerate(rows[header])]
+    table = pa.csv.read_csv(
+        path,
+        pa.csv.ReadOptions(column_names=names, skip_rows_after_names=header + 1, encoding=encoding),
+        pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
+        pa.csv.ConvertOptions(
+            decimal_point=decimal or decimal_mark(rows[header + 1 :], delimiter),
+            null_values=[pad % na for na in MISSING for pad in ("%s", " %s", "%s ", " %s ")],
+            strings_can_be_null=True,
+        ),
+    )
+    if garbled := [field.name for field in table.schema if field.type == pa.binary()]:
+        raise ValueError(f"column {garbled[0]!r} is not {encoding} text; give the --encoding")
+    table = pa.table(list(map(trimmed, table.columns)), names)
+    frame = table.to_pandas(date_as_object=False, types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    frame.index += header + 2
+    return frame.dropna(how="all")
+
+
+def tidied(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell.strip())
+
+
+def trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pa.compute.utf8_trim_whitespace(column) if column.type == pa.string() else column
+
+
+def header_row(rows: list[list[str]], formula: str) -> int:
+    """The first row that names most of the formula's columns. Rows above it are titles."""
+
+    def merit(i: int) -> tuple[int, int]:
+        words = {cell for cell in rows[i] if any(map(str.isalpha, cell))}
+        named = [word for word in words if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", formula)]
+        return len(named), len(words)
+
+    return max(range(len(rows)), key=merit)
+
+
+def decimal_mark(rows: list[list[str]], delimiter: str) -> str:
+    """The mark in the numbers that cannot be read as thousands, such as 0,5 but not 1,500."""
+    fractions = [found for row in rows for cell in row if (found := FRACTION.fullmatch(cell))]
+    if marks := [found[1] for found in fractions if not MAYBE_THOUSANDS.fullmatch(found[0])]:
+        return max(".,", key=marks.count)
+    if fractions and delimiter == ";":
+        raise ValueError(
+            f"{fractions[0][0]} may be a fraction or thousands; give the --decimal mark"
+        )
+    return "."

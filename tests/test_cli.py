@@ -1,0 +1,146 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.csv
+import pytest
+
+import qrscale
+from qrscale.cli import main, quantiles_in
+
+SAMPLE = Path(__file__).resolve().parents[1] / "examples" / "flights_sample.csv"
+FLIGHTS = pd.read_csv(SAMPLE)
+FORMULA = "arr_delay ~ dep_delay + distance"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, file=SAMPLE, formula=FORMULA):
+        try:
+            main(["fit", str(file), formula, *arguments])
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+def read_back(source):
+    return pyarrow.csv.read_csv(source).to_pandas()  # which keeps every digit
+
+
+def test_ranges_hold_both_ends_and_round_numbers():
+    assert quantiles_in("0.05:0.95:0.05") == [i / 20 for i in range(1, 20)]
+    assert quantiles_in("0.9:0.2:-0.3") == [0.9, 0.6, 0.3]
+
+
+def test_the_fit_is_printed(run):
+    expected = qrscale.rq(FORMULA, FLIGHTS, [0.9, 0.1, 0.2, 0.5])
+    assert run("--tau", "0.9,0.1:0.2:0.1", "--tau", "0.5") == (0, f"{expected}\n", "")
+
+
+def test_files_hold_every_digit(run):
+    expected = qrscale.rq(FORMULA, FLIGHTS, weights="hour", penalty=2, method="ipm").to_frame()
+    for name in ("out.csv", "out.json"):
+        assert run("--weights=hour", "--penalty=2", "--method=ipm", "-o", name) == (0, "", "")
+    assert read_back("out.csv").to_dict("records") == expected.to_dict("records")
+    assert json.loads(Path("out.json").read_text()) == expected.to_dict("records")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"se": "ker", "level": 0.8}, {"cluster": "dest"}, {"se": "boot", "draws": 20, "seed": 1}],
+)
+def test_inference_options_reach_the_summary(run, options):
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    assert run(*arguments, "--weights=hour", "--weight-type=frequency", "-o", "out.csv")[0] == 0
+    fit = qrscale.rq(FORMULA, FLIGHTS, [0.5], "hour", weight_type="frequency")
+    expected = fit.summary(**options).to_frame()
+    pd.testing.assert_frame_equal(read_back("out.csv"), expected, check_dtype=False)
+
+
+def test_groups_and_predictions(run):
+    fits = qrscale.rq(FORMULA, FLIGHTS, [0.1, 0.9], by="origin")
+    _, out, _ = run("--by=origin", "--tau=0.1,0.9")
+    assert read_back(io.BytesIO(out.encode())).to_dict("list") == fits.to_frame().to_dict("list")
+    FLIGHTS[:5].drop(columns="arr_delay").to_csv("new.csv", index=False, sep=";")
+    _, out, _ = run("--by=origin", "--tau=0.1,0.9", "--predict=new.csv", "--rearrange")
+    predicted = read_back(io.BytesIO(out.encode()))
+    assert list(predicted) == ["row", "q0.1", "q0.9"]
+    np.testing.assert_allclose(predicted.iloc[:, 1:], fits.predict(FLIGHTS[:5], rearrange=True))
+
+
+def test_the_plot_is_written(run):
+    assert run("--tau=0.25,0.5,0.75", "--se=ker", "--plot=out.png")[0] == 0
+    assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_text_stays_text_and_warnings_go_to_standard_error(run):
+    Path("in.csv").write_text("y,x,g\n1,1,=1+1\n2,1,=1+1\n-5,1,=1+1\n4,NA,=1+1\n")
+    status, out, err = run("--by=g", file="in.csv", formula="y ~ x")
+    assert (status, out.splitlines()[1]) == (0, "'=1+1,Intercept,0.5,1.0")
+    assert err.splitlines()[0] == "qrscale: warning: dropped 1 row with missing values"
+    run("--by=g", "-o", "out.json", file="in.csv", formula="y ~ x")
+    slope = json.loads(Path("out.json").read_text())[1]
+    assert slope == {"g": "=1+1", "term": "x", "tau": 0.5, "estimate": None}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--tau=50", "between 0 and 1"),
+        ("--tau=0.1:0.9", "start:stop:step"),
+        ("--tau=0.1:0.9:0", "start:stop:step"),
+        ("--tau=0.9:0.1:0.1", "between 1 and"),
+        ("--weights=carrier", "'carrier', at row 2,"),
+        ("--weight-type=sampling", "needs --weights"),
+        ("--by=orign", "did you mean 'origin'"),
+        ("--cluster=state", "no column 'state'"),
+        ("--method=br", "--method"),
+        ("--se=nid --penalty=1", "--penalty"),
+        ("--by=origin --plot=p.png", "--by"),
+        ("--rearrange", "needs --predict"),
+        ("--predict=absent.csv", "does not exist"),
+        ("--predict=out.csv", "would overwrite"),
+        ("--plot=absent/p.png", "no folder"),
+        ("--output=out.xlsx", ".csv or .json"),
+        ("--encoding=klingon", "klingon"),
+    ],
+)
+def test_a_failure_is_one_line_and_leaves_files_alone(run, arguments, cause):
+    Path("out.csv").write_text("earlier")
+    status, out, err = run("--output=out.csv", *arguments.split())
+    assert status > 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("out.csv", "earlier")]
+
+
+def test_an_interrupted_write_leaves_nothing(run, monkeypatch):
+    def write_half(path, content):
+        path.write_text(content[:9].decode())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    assert run("--output=out.csv")[0] == 130
+    assert not list(Path().iterdir())
+
+
+def test_help_has_examples_and_imports_no_numpy():
+    command = [sys.executable, "-X", "importtime", "-m", "qrscale", "fit", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Examples:" in done.stdout
+    assert "numpy" not in done.stderr
+
+
+def test_devices_are_listed(capsys):
+    import jax
+
+    main(["devices"])
+    assert jax.default_backend() in capsys.readouterr().out.lower()
