@@ -17,6 +17,13 @@ FIRST_ZONE = 3.5  # in standard errors of the pilot
 LEAST_SCREENED = 2**12  # rows times members, under which screening costs more than it saves
 
 
+class Start(NamedTuple):
+    """Planes known to be near the solutions, in place of a pilot's."""
+
+    coef: np.ndarray  # (B, p)
+    rows: float  # about how many lie in a zone that holds a solution
+
+
 class Band(NamedTuple):
     """The rows in doubt, and the sum of w x side over all the others."""
 
@@ -30,18 +37,23 @@ def solve_table(
     solver: Solver,
     tol: float | None,
     preprocess: bool,
-    start: np.ndarray | None = None,
+    start: Start | None = None,
 ) -> Solution:
-    """Solve every member, from the planes `start` (B, p) if they are known to be near."""
     count = len(members.tau)
     long_enough = table.n >= max(6 * least_band(table.rank), LEAST_SCREENED / count)
     if not (preprocess and long_enough):
-        return _solve_whole(table, members, solver, tol, start)
+        return _solve_whole(table, members, solver, tol, None if start is None else start.coef)
     pilot, parts = Pilot(table), []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
         part = members.take(some)
-        coef = pilot.planes(part, solver) if start is None else start[some]
-        zones = narrow(table, pilot, part, _first_zones(table, pilot, part, coef))
+        if start is None:
+            coef, rows = pilot.planes(part, solver), _pilot_error(table, part.tau)
+        else:
+            coef, rows = (
+                start.coef[some],
+                np.full(len(some), start.rows + least_band(table.rank) / 2),
+            )
+        zones = narrow(table, pilot, part, _zones_holding(pilot, part, coef, rows, 0.0))
         parts.append(_solve_zones(table, pilot, part, solver, tol, zones))
     return Solution(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -60,11 +72,10 @@ def _solve_whole(
     return solver.solve(task, np.full(len(members.tau), table.n), table.p)
 
 
-def _first_zones(table: Table, pilot: Pilot, members: Members, coef: np.ndarray) -> Zones:
+def _pilot_error(table: Table, tau: np.ndarray) -> np.ndarray:
+    """The rows in a zone that holds the solution, around a pilot's plane."""
     share = table.rank / pilot_rows(table.n, table.rank)
-    error = np.sqrt(share * members.tau * (1 - members.tau))
-    rows = table.n * np.maximum(FIRST_ZONE * error, 2 * share)
-    return _zones_holding(pilot, members, coef, rows, 0.0)
+    return table.n * np.maximum(FIRST_ZONE * np.sqrt(share * tau * (1 - tau)), 2 * share)
 
 
 def _zones_holding(
