@@ -23,10 +23,10 @@ SAVED_AS = {
     "old mac": PLAIN.replace("\n", "\r").encode(),
     "title": f"Costs by city, 2024\n\n{PLAIN}".encode(),
     "padded title": f"Costs;;\nexported;today;noon\n;;\n{GERMAN}".encode(),
-    "blank rows": ("\n" + PLAIN.replace("\n", "\n\n,,\n")).encode(),
+    "blank rows": ("\n" + PLAIN.replace("\n", "\n\n,,\n  \n")).encode(),
     "NA": PLAIN.replace(",,", ",NA,").replace(",\n", ",#N/A\n").encode(),
     "spaces": PLAIN.replace(",,", ",NA,").replace(",", " , ").encode(),
-    "decomposed accent": PLAIN.replace("û", unicodedata.normalize("NFD", "û")).encode(),
+    "decomposed accent": unicodedata.normalize("NFD", PLAIN).encode(),
 }
 
 
@@ -73,6 +73,12 @@ def test_fractions_that_may_be_thousands_need_the_decimal_mark(read):
         read(content)
     assert read(content, decimal=",").x.tolist() == [1.5, 12.25]
     assert read(b"x;y\n1.500;0,5\n").x.tolist() == ["1.500"]  # left for the formula to refuse
+
+
+def test_a_row_of_totals_is_pointed_out(read):
+    rows = "".join(f"a,{i},{i / 10}\n" for i in range(9))
+    with pytest.warns(UserWarning, match="row 11 .* totals"):
+        read(f"g,x,y\n{rows}All,36,3.6\n".encode())
 
 
 def test_a_stated_layout_is_used(read):

@@ -117,7 +117,7 @@ def test_changing_the_frame_later_does_not_change_the_labels(data):
 @pytest.mark.parametrize("formula", ["y ~ x", "y ~ log(x)", "x ~ y", "log(x) ~ y", "y ~ z:x"])
 def test_a_stray_word_does_not_make_a_category(data, formula):
     data["x"] = data.x.astype(str)
-    data.loc[107, "x"] = "unknown"
+    data.loc[107, ["x", "z"]] = "unknown", np.nan
     with pytest.raises(ValueError, match="column 'x'") as error:
         qrscale.rq(formula, data)
     assert "'unknown'" in str(error.value)
@@ -149,6 +149,7 @@ def test_text_with_very_many_values_needs_c():
         ("y ~ day", "'day' must hold real numbers"),
         ("kind ~ x", "'kind', at row 100, is 'b', not a number"),
         ("C(kind) ~ x", "one column of numbers"),
+        ("y ~ np.where(z > 0, 'a', 'b')", r"write C\(...\)"),
         ("y + z ~ x", "one response"),
         ("y ~ 0", "at least one term"),
         ("x + z", "response ~ terms"),

@@ -55,6 +55,16 @@ def test_jax_arrays_choose_jax_and_give_float64():
     assert qrscale.fit(jnp.asarray(X), Y, backend="numpy").options.backend == "numpy"
 
 
+def test_a_float64_jax_design_is_kept_and_survives_pickling():
+    import jax
+
+    with jax.enable_x64(True):
+        design = jax.numpy.asarray(X / 3)
+    fit = qrscale.fit(design, Y, backend="numpy")
+    assert fit.sample.X is design
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).residuals, fit.residuals)
+
+
 def test_inputs_are_neither_copied_nor_written():
     arrays = X.copy(), Y.copy(), np.array([0.7, 0.2]), np.arange(N, dtype=float)
     for array in arrays:

@@ -2,13 +2,14 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
+import warnings
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute
 import pyarrow.csv
 
 # The layout is judged from the start of a file; the reader then holds every row to it.
@@ -17,6 +18,7 @@ HEAD_LINES = 100
 DELIMITERS = [",", ";", "\t", "|"]
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"]  # wider guesses go wrong
 MISSING = [*pa.csv.ConvertOptions().null_values, "."]  # Stata and SAS write a dot
+FEW_ROWS = 5  # among so few, a row may be the sum of the others by chance
 
 FRACTION = re.compile(r"[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?")
 MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -66,7 +68,12 @@ def read_text(
     table = pa.csv.read_csv(
         path,
         pa.csv.ReadOptions(column_names=names, skip_rows_after_names=header + 1, encoding=encoding),
-        pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
+        pa.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,  # they count in the row numbers
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        ),
         pa.csv.ConvertOptions(
             decimal_point=decimal or decimal_mark(rows[header + 1 :], delimiter),
             null_values=[pad % na for na in MISSING for pad in ("%s", " %s", "%s ", " %s ")],
@@ -75,18 +82,34 @@ def read_text(
     )
     if garbled := [field.name for field in table.schema if field.type == pa.binary()]:
         raise ValueError(f"column {garbled[0]!r} is not {encoding} text; give the --encoding")
-    table = pa.table(list(map(trimmed, table.columns)), names)
+    table = pa.table(list(map(tidied_column, table.columns)), names)
     frame = table.to_pandas(date_as_object=False, types_mapper={pa.int64(): pd.Int64Dtype()}.get)
     frame.index += header + 2
-    return frame.dropna(how="all")
+    frame = frame.dropna(how="all")
+    if ends_in_totals(frame):
+        message = f"row {frame.index[-1]} of {path} seems to hold totals, yet is read as data"
+        warnings.warn(message, stacklevel=3)
+    return frame
 
 
 def tidied(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip())
 
 
-def trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pa.compute.utf8_trim_whitespace(column) if column.type == pa.string() else column
+def tidied_column(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    if column.type != pa.string():
+        return column
+    coded = column.combine_chunks().dictionary_encode()
+    return pa.array(map(tidied, coded.dictionary.to_pylist()), pa.string()).take(coded.indices)
+
+
+def ends_in_totals(frame: pd.DataFrame) -> bool:
+    def is_total(column: pd.Series) -> bool:
+        last, above = column.iloc[-1], column.iloc[:-1]
+        return pd.notna(last) and math.isclose(last, above.sum()) and not above.eq(last).any()
+
+    columns = (column for _, column in frame.select_dtypes("number").items())
+    return len(frame) > FEW_ROWS and sum(map(is_total, columns)) > 1
 
 
 def header_row(rows: list[list[str]], formula: str) -> int:

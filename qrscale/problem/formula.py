@@ -161,6 +161,10 @@ def evaluate(spec: ModelSpec, frame: pd.DataFrame, rows: pd.Index) -> tuple[np.n
             matrix = matrix_of(spec, frame)
     except FormulaicError as error:
         raise ValueError(f"cannot evaluate the formula: {error}") from error
+    except TypeError as error:
+        raise ValueError(
+            f"the terms {spec.formula} must give numbers; write C(...) around a category"
+        ) from error
     X, spec = to_float(matrix.__wrapped__, "the design", rows), matrix.model_spec
     rule = "the formula must give finite numbers"
     require(np.isfinite(X), X, rule, "the formula", columns=spec.column_names, rows=rows)
@@ -231,6 +235,9 @@ def read_formula(
         if not len(rows):
             worst = max(missing, key=lambda name: missing[name].sum())
             raise ValueError(f"no rows are left without missing values; most are in {worst}")
+        for name in predictors.columns:  # a stray word may sit in a row that is about to go
+            if frame[name].dtype.kind == "O":
+                typed(frame[name].dropna(), predictors, known_category=False)
         frame, weights = frame.take(rows), None if weights is None else weights[rows]
     check_weights(weights, weight_type, frame.index)
 

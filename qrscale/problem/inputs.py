@@ -345,10 +345,8 @@ class Source:
         require_finite(X, "new", columns=names)
         return X
 
-    def row_labels(self, value: Any, name: str) -> np.ndarray:
-        """A column name, or one label per row of the caller's data, as one per fitted row."""
-        import pandas as pd
-
+    def labels(self, value: Any, name: str) -> np.ndarray:
+        """One label for each row of the caller's data, given as such or as a column name."""
         if isinstance(value, str):
             if self.table is None:
                 raise ValueError(f"{name}={value!r} names a column, but the fit was given arrays")
@@ -360,7 +358,13 @@ class Source:
                 f"got shape {labels.shape}"
             )
         common_index(data=self.table, **{name: value})
-        labels = self.fitted_rows(labels)
+        return labels
+
+    def row_labels(self, value: Any, name: str) -> np.ndarray:
+        """The labels of the fitted rows, none of them missing."""
+        import pandas as pd
+
+        labels = self.fitted_rows(self.labels(value, name))
         rows = None if self.index is None else self.fitted_rows(self.index)
         require(~pd.isna(labels), labels, "every fitted row needs a value", name, rows=rows)
         return labels

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qrscale.backend.progress import with_progress
 from qrscale.engine import Solution
 from qrscale.problem.inputs import as_table, listing, require_finite, select, to_float
 from qrscale.results import printing
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MEMBERS_PRINTED = 10
-STATISTICS = ("se", "lower", "upper", "pvalue")
+ROWS_PRINTED = 60
+STATISTICS = ("se", "statistic", "pvalue", "lower", "upper")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,8 +61,11 @@ class Batch(Result):
 
     def summary(self, se: str | None = None, **options: Any) -> "BatchSummary":
         """`Fit.summary` of each member. One that allows no inference gets NaN and is named."""
+        if options.get("cluster") is not None:  # read once, not for each member
+            options["cluster"] = self.source.labels(options["cluster"], "cluster")
+        members = np.flatnonzero(~self.empty).tolist()
         summaries, failures, remarks = {}, {}, {}
-        for i in np.flatnonzero(~self.empty).tolist():
+        for i in with_progress(members, len(members), "summaries", self.options.progress):
             with warnings.catch_warnings(record=True, action="always") as caught:
                 try:
                     summaries[i] = self._fit_at(i).summary(se, **options)
@@ -239,7 +244,9 @@ class BatchSummary:
     def __init__(self, batch: Batch, summaries: dict[int, Any]) -> None:
         self._batch, self._summaries = batch, summaries
         self.keys, self.tau, self.names, self.coef = batch.keys, batch.tau, batch.names, batch.coef
-        self.se, self.lower, self.upper, self.pvalue = map(self._stacked, STATISTICS)
+        self.se, self.statistic, self.pvalue, self.lower, self.upper = map(
+            self._stacked, STATISTICS
+        )
 
     @property
     def cov(self) -> np.ndarray:
@@ -254,11 +261,9 @@ class BatchSummary:
 
     def to_frame(self) -> "pd.DataFrame":
         """One tidy frame with broom's columns, led by the keys."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            statistic = self.coef / self.se
         columns = {
             "std.error": self.se,
-            "statistic": statistic,
+            "statistic": self.statistic,
             "p.value": self.pvalue,
             "conf.low": self.lower,
             "conf.high": self.upper,
@@ -266,7 +271,7 @@ class BatchSummary:
         return self._batch.tidy(estimate=self.coef, **columns)
 
     def __repr__(self) -> str:
-        return repr(self.to_frame())
+        return self.to_frame().to_string(index=False, max_rows=ROWS_PRINTED)
 
     def _repr_html_(self) -> str:
         return self.to_frame()._repr_html_()

@@ -109,6 +109,10 @@ class Result:
         if self.n_dropped:
             yield f"dropped {printing.counted(self.n_dropped, 'row')} with missing values"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # JAX would load a float64 array as float32 wherever its 64-bit mode is off.
+        return {**vars(self), "sample": replace(self.sample, X=np.asarray(self.sample.X))}
+
     def _unsolved(self) -> np.ndarray:
         if self.options.tol is None:
             return ~self.solution.exact
