@@ -6,8 +6,10 @@ from typing import NamedTuple
 from qrscale.backend.primitives import Array, apply, only_if
 from qrscale.direct.bound import proven_gap
 from qrscale.ipm import interior_point
+from qrscale.irls import reweighted_least_squares
 from qrscale.problem.batch import Batch, Guess, largest, total
 from qrscale.simplex.finish import Frames, Proof, finish
+from qrscale.smoothing import finite_smoothing
 
 # A method aims this far inside the tolerance, since the proof of its gap is not as tight as it is.
 TOLERANCE_SHARE = 0.25
@@ -24,6 +26,8 @@ def no_guess(batch: Batch, tol: Array | None) -> Guess:
 # Each takes a whitened batch whose y is the residual at a fair start, and a relative tolerance.
 METHODS: dict[str, Callable[[Batch, Array | None], Guess]] = {
     "ipm": interior_point,
+    "smoothing": finite_smoothing,
+    "irls": reweighted_least_squares,
     "simplex": no_guess,
 }
 
