@@ -1,0 +1,139 @@
+"""A stand-in for scikit-learn's QuantileRegressor."""
+
+import warnings
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import d2_pinball_score
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from qrscale.engine import solve_quantiles
+from qrscale.problem import inputs
+from qrscale.problem.options import METHODS, Options, require_choice
+
+# scikit-learn's names for linear programming solvers, and the method of the same kind.
+SOLVERS = {
+    "highs": "auto",
+    "highs-ds": "simplex",
+    "highs-ipm": "ipm",
+    "interior-point": "ipm",
+    "revised simplex": "simplex",
+    **{method: method for method in METHODS},
+}
+SOLVER_OPTIONS = ("backend", "preprocess", "tol", "progress")
+SPARSE_FORMATS = ("csc", "csr", "coo")
+MOST_DENSIFIED = 100_000_000  # entries: 800 MB, of which a fit holds a few copies
+
+
+class QuantileRegressor(RegressorMixin, BaseEstimator):
+    """Minimise the mean pinball loss plus `alpha` times the L1 norm of `coef_`, exactly.
+
+    Args:
+        quantile: a number strictly between 0 and 1, or a list of k of them.
+        alpha: the penalty. The default is scikit-learn's; 0 gives plain quantile regression.
+        fit_intercept: whether to add an intercept, which is not penalised.
+        solver: one of scikit-learn's solver names, or a `method` of `qrscale.fit`.
+        solver_options: a dict of `backend`, `preprocess`, `tol` and `progress`, as in `fit`.
+
+    Attributes:
+        coef_: (n_features,), or (k, n_features); 0 for a column that earlier ones determine.
+        intercept_: a number, or (k,).
+        exact_: whether optimality was proven, for each quantile.
+    """
+
+    def __init__(
+        self,
+        *,
+        quantile: Any = 0.5,
+        alpha: float = 1.0,
+        fit_intercept: bool = True,
+        solver: str = "highs",
+        solver_options: dict[str, Any] | None = None,
+    ) -> None:
+        self.quantile = quantile
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.solver_options = solver_options
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to X (n, n_features), dense or sparse, and y (n,)."""
+        tau, options = self._checked_parameters()
+        X, y = validate_data(self, X, y, accept_sparse=SPARSE_FORMATS, y_numeric=True)
+        if isinstance(sample_weight, Real):
+            sample_weight = np.full(len(y), sample_weight)
+        sample = inputs.read_sample(self._design(X), y, sample_weight)
+        first = int(self.fit_intercept)
+        total_weight = len(y) if sample.weights is None else sample.weights.sum()
+        penalty = np.repeat([0.0, self.alpha * total_weight], [first, X.shape[1]])
+        solution = solve_quantiles(
+            sample.X, sample.y, sample.weights, tau.reshape(-1), options, penalty
+        )
+        if not (solved := solution.exact | (solution.gap < (options.tol or 0))).all():
+            levels = inputs.listing(tau.reshape(-1)[~solved].tolist())
+            message = f"not proven optimal at quantile = {levels}; another solver may succeed"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        coef = np.nan_to_num(solution.coef).reshape(*tau.shape, -1)
+        self.coef_, self.intercept_ = coef[..., first:], coef[..., :first].sum(-1)
+        self.exact_ = solution.exact.reshape(tau.shape)[()]
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The predicted quantiles: (n,), or (n, k)."""
+        check_is_fitted(self)
+        X = validate_data(self, X, accept_sparse=SPARSE_FORMATS, reset=False)
+        return X @ self.coef_.T + self.intercept_
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², as in scikit-learn. For a list of quantiles, the mean of their pinball D²."""
+        if not np.ndim(self.quantile):
+            return super().score(X, y, sample_weight)
+        scores = [
+            d2_pinball_score(y, predicted, sample_weight=sample_weight, alpha=level)
+            for level, predicted in zip(self.quantile, self.predict(X).T, strict=True)
+        ]
+        return float(np.mean(scores))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _checked_parameters(self) -> tuple[np.ndarray, Options]:
+        try:
+            tau = inputs.read_tau(self.quantile)
+        except (TypeError, ValueError) as error:
+            raise ValueError(str(error).replace("tau", "quantile", 1)) from None
+        if not (isinstance(self.alpha, Real) and 0 <= self.alpha < np.inf):
+            raise ValueError(f"alpha must be a finite number, at least 0; got {self.alpha!r}")
+        if not isinstance(self.fit_intercept, bool | np.bool_):
+            raise ValueError(f"fit_intercept must be True or False; got {self.fit_intercept!r}")
+        require_choice("solver", self.solver, tuple(SOLVERS))
+        if not isinstance(self.solver_options, dict | None):
+            raise ValueError(f"solver_options must be a dict or None; got {self.solver_options!r}")
+        given = self.solver_options or {}
+        if foreign := [name for name in given if name not in SOLVER_OPTIONS]:
+            warnings.warn(
+                f"solver_options {inputs.listing(foreign)} have no effect; "
+                f"qrscale takes {inputs.listing(SOLVER_OPTIONS)}",
+                stacklevel=3,
+            )
+        known = {name: given[name] for name in SOLVER_OPTIONS if name in given}
+        return tau, Options(SOLVERS[self.solver], **known)
+
+    def _design(self, X: Any) -> np.ndarray:
+        """Dense, with the intercept first so that it is never the column dropped as collinear."""
+        if issparse(X):
+            n, p = X.shape
+            entries = (n + 2 * p * (self.alpha > 0)) * p  # the penalty adds two rows a column
+            if entries > MOST_DENSIFIED:
+                raise ValueError(
+                    f"sparse X of shape {X.shape} would be solved as {entries:,} dense entries, "
+                    f"over the limit of {MOST_DENSIFIED:,}; pass X.toarray() if memory allows"
+                )
+            X = X.toarray()
+        return np.column_stack([np.ones(len(X)), X]) if self.fit_intercept else X
