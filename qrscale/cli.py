@@ -85,7 +85,7 @@ def devices() -> None:
 @click.option(
     "--se",
     type=click.Choice(["auto", "nid", "iid", "ker", "rank", "boot"]),
-    help="Add standard errors and intervals. The next four options imply auto.",
+    help="Add standard errors. --cluster and --level imply auto; --draws and --seed, boot.",
 )
 @click.option("--cluster", metavar="COLUMN", help="Allow for dependence within clusters.")
 @click.option("--draws", type=click.IntRange(2), help="Bootstrap draws.")
@@ -133,6 +133,8 @@ def fit(
             raise click.UsageError(message)
     check_target("--output", output, (".csv", ".json"), (file, predict))
     check_target("--plot", plot, (".png", ".svg", ".pdf"), (file, predict))
+    if "draws" in inference or "seed" in inference:
+        inference.setdefault("se", "boot")
     if inference.get("se") == "auto":
         inference["se"] = None
 

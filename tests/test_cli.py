@@ -65,6 +65,11 @@ def test_inference_options_reach_the_summary(run, options):
     pd.testing.assert_frame_equal(read_back("out.csv"), expected, check_dtype=False)
 
 
+def test_a_seed_implies_the_bootstrap(run):
+    expected = qrscale.rq(FORMULA, FLIGHTS, [0.5]).summary("boot", draws=20, seed=1)
+    assert run("--draws=20", "--seed=1")[:2] == (0, f"{expected}\n")
+
+
 def test_groups_and_predictions(run):
     fits = qrscale.rq(FORMULA, FLIGHTS, [0.1, 0.9], by="origin")
     _, out, _ = run("--by=origin", "--tau=0.1,0.9")
