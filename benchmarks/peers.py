@@ -90,7 +90,8 @@ def long(task: Task) -> bool:
 
 
 def screened(task: Task) -> bool:
-    return long(task) and task.X.size * len(task.tau) <= 2e8
+    n, p = task.X.shape
+    return long(task) and n >= 8 * p**2 and n * p * len(task.tau) <= 2e8
 
 
 def unscreened(task: Task) -> bool:

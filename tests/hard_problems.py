@@ -4,8 +4,11 @@ A problem is built in stages, and each stage either stays plain or takes one of 
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
+
+from tests.optimality import ExactProblem
 
 # Few shapes, so that JAX seldom compiles.
 SMALL_ROWS = (1, 3, 5, 8, 13, 30, 64, 200, 1_000)
@@ -25,6 +28,10 @@ class Problem:
 
     def __str__(self):
         return f"{self.X.shape[0]} × {self.X.shape[1]}, {', '.join(self.kinds) or 'plain'}"
+
+    @cached_property
+    def exact(self):
+        return ExactProblem(self.X, self.y, self.weights)
 
     def take(self, rows):
         self.X, self.y = self.X[rows], self.y[rows]

@@ -10,16 +10,17 @@ import sys
 import threading
 import warnings
 from collections import Counter
+from functools import lru_cache
 from itertools import product
 
 import qrscale
 from tests.hard_problems import LARGE_ROWS, SMALL_ROWS, generate
-from tests.optimality import faults_of
 
 LARGE_EVERY = 10  # seeds that are multiples of this give problems long enough to be screened
 HANG_SECONDS = 120
 
 
+@lru_cache(maxsize=1)
 def problem_of(seed):
     return generate(seed, SMALL_ROWS if seed % LARGE_EVERY else LARGE_ROWS)
 
@@ -36,7 +37,8 @@ def fit_quietly(problem, **options):
 
 def faults_on(problem, **options):
     fit = fit_quietly(problem, **options)
-    return faults_of(fit, problem.X, problem.y, problem.weights, options.get("tol"))
+    answers = (fit.coef, fit.objective, fit.exact, fit.unique, fit.gap)
+    return problem.exact.all_faults(fit.tau, *answers, tol=options.get("tol"))
 
 
 def abandon(title):

@@ -100,6 +100,7 @@ class ExactProblem:
         self.whole_X = np.column_stack(columns)
         self.whole_y, self.y_unit = as_integers(self.y)
         self.whole_weights, self.weight_unit = as_integers(self.weights)
+        self.minima = {}  # by τ, so that grading another method's answer is quick
 
     def loss(self, coef, tau):
         """The check loss as a Fraction. The NaN of a dropped column counts as 0."""
@@ -164,7 +165,9 @@ class ExactProblem:
         """Everything that is wrong with an answer at one quantile, in words."""
         if np.isinf(coef).any():
             return ["infinite coefficients"]
-        minimum, loss = self.minimum(tau, coef), self.loss(coef, tau)
+        if tau not in self.minima:
+            self.minima[tau] = self.minimum(tau, near=coef)
+        minimum, loss = self.minima[tau], self.loss(coef, tau)
         excess, tolerance = float(loss - minimum.value), self.tolerance(minimum, tau)
         sizes = f"{excess:.2e} above {float(minimum.value):.6e}, tolerance {tolerance:.1e}"
         spread = abs(self.X @ (minimum.coef - minimum.rival))
@@ -186,13 +189,12 @@ class ExactProblem:
             "falsely not unique": exact
             and not unique
             and minimum.unique
+            and 0.01 <= tau <= 0.99  # beyond, the tilt shrinks with τ to the size of rounding
             and self.minimum(tau, coef, tilt_bits=16).unique,
         }
         return [fault for fault, found in checks.items() if found]
 
-
-def faults_of(fit, X, y, weights=None, tol=None):
-    """Everything that is wrong with a Fit at several quantiles."""
-    problem = ExactProblem(X, y, weights)
-    answers = zip(fit.tau, fit.coef, fit.objective, fit.exact, fit.unique, fit.gap, strict=True)
-    return [f"tau {one[0]:g}: {fault}" for one in answers for fault in problem.faults(*one, tol)]
+    def all_faults(self, levels, *answers, tol=None):
+        """The faults at several quantiles, given the arguments of `faults` with a leading axis."""
+        each = zip(levels, *answers, strict=True)
+        return [f"tau {one[0]:g}: {fault}" for one in each for fault in self.faults(*one, tol)]

@@ -39,6 +39,6 @@ class Reference(NamedTuple):
 def load_reference(shared, name):
     """Load a model by name. The result is cached, so leave it unchanged."""
     values = json.loads((shared / "reference" / f"{name}.json").read_text())
-    data = pd.read_csv(shared / "data" / values["data"], float_precision="round_trip")
+    data = pd.read_csv(shared / "data" / values["data"], engine="pyarrow")
     weights = values["weights"] and np.asarray(data.eval(values["weights"]["py"]), float)
     return Reference(values, data, weights)

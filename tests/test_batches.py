@@ -8,7 +8,6 @@ import pytest
 
 import qrscale
 from tests.hard_problems import generate
-from tests.optimality import ExactProblem
 from tests.solvers import on_numpy, on_numpy_or_auto, runs
 
 TAU = [0.25, 0.5, 0.9]
@@ -38,10 +37,8 @@ def quietly(function, *arguments, **options):
 def faults_by_member(fits, problems):
     faults = {}
     for member, problem in enumerate(problems):
-        exact = ExactProblem(problem.X, problem.y, problem.weights)
         parts = (fits.coef, fits.objective, fits.exact, fits.unique, fits.gap)
-        answers = zip(TAU, *(part[member] for part in parts), strict=True)
-        if found := [fault for answer in answers for fault in exact.faults(*answer)]:
+        if found := problem.exact.all_faults(TAU, *(part[member] for part in parts)):
             faults[member] = (str(problem), found)
     return faults
 

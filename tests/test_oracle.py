@@ -11,12 +11,13 @@ from scipy.optimize import linprog
 
 import qrscale
 from tests import oracle
-from tests.hard_problems import LARGE_ROWS, generate
-from tests.hunt import faults_on, fit_quietly, problem_of
+from tests.hard_problems import COLUMNS, LARGE_ROWS, SMALL_ROWS, generate
+from tests.hunt import faults_on, fit_quietly
 from tests.optimality import ExactProblem, as_integers
 from tests.solvers import METHODS, on_numpy, on_numpy_or_auto, runs
 
 
+@cache
 def tiny(seed):
     return generate(seed, rows=(1, 3, 5, 8, 13), columns=(1, 2, 3, 5))
 
@@ -78,7 +79,7 @@ TINY_SEEDS = range(60)
 def test_the_two_exact_references_agree():
     for seed in TINY_SEEDS:
         problem = tiny(seed)
-        exact = ExactProblem(problem.X, problem.y, problem.weights)
+        exact = problem.exact
         for tau, (optimum, unique) in zip(problem.tau, oracle_answers(seed), strict=True):
             minimum = exact.minimum(tau, near=np.zeros(problem.X.shape[1]))
             assert minimum.value == optimum.value == exact.loss(optimum.x, tau), seed
@@ -109,7 +110,7 @@ def test_the_check_of_optimality_finds_each_fault(change, fault):
 def test_qrscale_agrees_with_the_oracle(method, backend):
     for seed in TINY_SEEDS:
         problem = tiny(seed)
-        exact = ExactProblem(problem.X, problem.y, problem.weights)
+        exact = problem.exact
         fit = fit_quietly(problem, method=method, backend=backend)
         assert fit.exact.all(), seed
         for tau, coef, (optimum, _) in zip(fit.tau, fit.coef, oracle_answers(seed), strict=True):
@@ -117,42 +118,48 @@ def test_qrscale_agrees_with_the_oracle(method, backend):
             assert exact.loss(coef, tau) - optimum.value <= tolerance, seed
 
 
-def failures(problems, **options):
+# The methods share each problem, and so its proven minima.
+shared_problem = cache(generate)
+
+
+def failures(seeds, rows=SMALL_ROWS, columns=COLUMNS, **options):
+    problems = {seed: shared_problem(seed, rows, columns) for seed in seeds}
     faults = {seed: (str(each), faults_on(each, **options)) for seed, each in problems.items()}
     return {seed: found for seed, found in faults.items() if found[1]}
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_small_generated_problems_are_solved_and_flagged_rightly(method):
-    problems = {seed: problem_of(seed) for seed in range(1000, 1100) if seed % 10}
-    assert failures(problems, method=method, backend="numpy") == {}
+def test_small_generated_problems(method):
+    assert failures(range(1000, 1100), method=method, backend="numpy") == {}
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_small_generated_problems_on_jax(method):
-    problems = {seed: generate(seed, rows=[200], columns=[3]) for seed in range(40)}
-    assert failures(problems, method=method, backend="jax") == {}
+    assert failures(range(40), (200,), (3,), method=method, backend="jax") == {}
 
 
 @pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=METHODS))
 def test_screened_generated_problems(method, backend):
-    first = 100 * METHODS.index(method)
-    problems = {seed: generate(seed, [8_000], [5]) for seed in range(first, first + 6)}
-    assert failures(problems, method=method, backend=backend) == {}
+    assert failures(range(12), (8_000,), (5,), method=method, backend=backend) == {}
+
+
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=METHODS))
+def test_weights_over_eight_decades_on_few_distinct_rows(method, backend):
+    assert failures((13, 17, 849), method=method, backend=backend) == {}
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", METHODS)
-def test_many_generated_problems(method):
-    problems = {seed: problem_of(seed) for seed in range(2000, 2400)}
-    assert failures(problems, method=method, backend="numpy") == {}
+def test_many_small_generated_problems(method):
+    assert failures(range(2000, 3000), method=method, backend="numpy") == {}
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("preprocess", [True, False])
 @pytest.mark.parametrize("method", METHODS)
-def test_long_generated_problems_without_screening(method):
-    problems = {seed: generate(seed, LARGE_ROWS[:2]) for seed in range(15)}
-    assert failures(problems, method=method, backend="numpy", preprocess=False) == {}
+def test_long_generated_problems(method, preprocess):
+    options = {"method": method, "backend": "numpy", "preprocess": preprocess}
+    assert failures(range(25), LARGE_ROWS, **options) == {}
 
 
 @cache
