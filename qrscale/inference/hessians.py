@@ -1,0 +1,150 @@
+"""Estimates of H = Σ weight·f·zz', where f is a row's density at its fitted quantile.
+
+Each takes the rows and the half-widths h (k,), and gives (k, p, p), NaN where the data show no
+spread to measure.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qrscale.engine import solve_quantiles
+from qrscale.inference.density import bandwidth, coef_spread, halved_to_fit
+from qrscale.inference.rows import Rows
+from qrscale.problem.options import Options
+
+IQR_PER_SD = 1.34  # of a normal, rounded as quantreg rounds it
+KERNEL_REACH = 37  # in widths; beyond it the Gaussian underflows, which is slow
+# So many rows per column on three neighbouring planes at once are a heap within one group.
+PINNED_PER_COLUMN = 10
+
+
+def pooled(rows: Rows, h: np.ndarray) -> np.ndarray:
+    """One density for all (weighted) residuals, from the slope of their quantile function."""
+    density = np.array([1 / sparsity(rows, t, h[t]) for t in range(len(h))])
+    return density[:, None, None] * (rows.meat_root @ rows.meat_root.T)
+
+
+def sparsity(rows: Rows, t: int, h: float) -> float:
+    residuals = rows.scale * rows.residuals(t)
+    first = rows.count[residuals == 0].sum()
+    size = max(rows.p + 1, np.ceil(rows.n * h)) + 1
+    places = np.arange(first, min(first + size, rows.n))
+    if len(places) < 2:
+        return np.nan
+    nearest = np.sort(residuals[rows.order_statistics(abs(residuals), places)])
+    line = np.column_stack([np.ones(len(places)), places - first])
+    options = Options(backend="numpy", progress=False)
+    step = solve_quantiles(line, nearest, None, np.array([0.5]), options).coef[0, 1]
+    return step * (rows.n - rows.p) if step * len(places) > rows.zero[t] else np.nan
+
+
+def local(rows: Rows, h: np.ndarray) -> np.ndarray:
+    """Hendricks and Koenker: each row's density from the distance of two neighbouring planes."""
+    h = halved_to_fit(rows.tau, h)
+    spread = coef_spread(rows.estimate, h)
+
+    def weigh(part: slice, Z: np.ndarray) -> np.ndarray:
+        distance = spread @ rows.X[part].T
+        return rows.weight[part] / np.where(distance > rows.zero[:, None], distance, np.inf)
+
+    return 2 * h[:, None, None] * rows.grams(weigh, len(h))
+
+
+class Guarded(NamedTuple):
+    hessian: np.ndarray  # (k, p, p)
+    heaped: np.ndarray  # (k,) where a wide kernel took over
+    sparsity: np.ndarray  # (k,) of an average row; NaN where heaped
+
+
+def guarded(rows: Rows, h: np.ndarray) -> Guarded:
+    """`local`, with no distance between the planes taken as less than its own standard error.
+
+    Without that floor one row on which the planes nearly meet decides a rare column's error.
+    """
+    h = halved_to_fit(rows.tau, h)
+    spread = coef_spread(rows.estimate, h)
+    mean = spread @ (np.ascontiguousarray(rows.weight) @ rows.X) / rows.n
+    tied, pinned = ties(rows, spread)
+    heaped = is_heap(rows, tied, h) | (pinned > PINNED_PER_COLUMN * rows.p) | (mean <= rows.zero)
+    mean[heaped] = np.nan
+    per_leverage = mean / np.sqrt(2 * h)
+
+    def weigh(part: slice, Z: np.ndarray) -> np.ndarray:
+        scaled = rows.meat_root.T @ Z if rows.sampled else Z
+        noise = np.outer(per_leverage, np.sqrt(np.einsum("ji,ji->i", scaled, scaled)))
+        floor = np.clip(noise, rows.zero[:, None], mean[:, None], out=noise)
+        distance = np.maximum(spread @ rows.X[part].T, floor, out=floor)
+        return np.divide(rows.weight[part], distance, out=distance)
+
+    hessian = 2 * h[:, None, None] * rows.grams(weigh, len(h))
+    for t in np.flatnonzero(heaped):
+        across_heap = halved_to_fit(rows.tau[t], max(h[t], tied[t] / rows.n / 2))
+        hessian[t] = gaussian_at(rows, t, across_heap)
+    return Guarded(hessian, heaped, mean / (2 * h))
+
+
+def ties(rows: Rows, spread: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """(k,) counts of the rows on each plane, and of those where `spread` vanishes too."""
+    k = len(rows.tau)
+    tied, pinned = np.zeros(k), np.zeros(k)
+    for part in rows.chunks(k + rows.p):
+        X, residuals = rows.X[part], rows.coef @ rows.X[part].T
+        residuals -= rows.y[part]
+        on_plane = np.abs(residuals, out=residuals) <= rows.zero[:, None]
+        t, i = np.divmod(np.flatnonzero(on_plane), len(X))
+        count = rows.count[part][i]
+        tied += np.bincount(t, count, k)
+        if spread is not None:
+            pinned += np.bincount(t, count * (abs(np.vecdot(X[i], spread[t])) <= rows.zero[t]), k)
+    return tied, pinned
+
+
+def heaped_quantiles(rows: Rows) -> np.ndarray:
+    """(k,) where the response has a mass point on the fit, and so no density."""
+    return is_heap(rows, ties(rows)[0], halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n)))
+
+
+def is_heap(rows: Rows, tied: np.ndarray, h: np.ndarray) -> np.ndarray:
+    """Whether ties, beyond the p rows that any fit passes through, fill half the window."""
+    return tied - rows.p > h * rows.n
+
+
+def gaussian(rows: Rows, h: np.ndarray) -> np.ndarray:
+    """Powell's kernel estimate, on the weighted residuals."""
+    return np.array([gaussian_at(rows, t, h) for t, h in enumerate(halved_to_fit(rows.tau, h))])
+
+
+def gaussian_at(rows: Rows, t: int, h: float | np.ndarray) -> np.ndarray:
+    residuals = rows.scale * rows.residuals(t)
+    centred = residuals - np.average(residuals, weights=rows.count)
+    sd = np.sqrt(np.sum(rows.count * centred**2) / (rows.n - 1))
+    lower, upper = rows.quantiles(residuals, [0.25, 0.75])
+    scale = min(sd, (upper - lower) / IQR_PER_SD) or sd
+    width = kernel_width(rows, t, h, scale)
+    distance = np.minimum(abs(residuals) / width, KERNEL_REACH)
+    density = np.exp(-(distance**2) / 2) / (np.sqrt(2 * np.pi) * width)
+    return gram(rows, rows.weight * rows.scale * density)
+
+
+def uniform(rows: Rows, h: np.ndarray) -> np.ndarray:
+    """Parente and Santos Silva's kernel estimate, on the plain residuals."""
+    hessians = []
+    for t, half in enumerate(halved_to_fit(rows.tau, h)):
+        residuals = rows.residuals(t)
+        deviations = abs(residuals - rows.quantiles(residuals, [0.5]))
+        width = kernel_width(rows, t, half, rows.quantiles(deviations, [0.5])[0])
+        near = np.flatnonzero(abs(residuals) <= width)
+        Z = rows.X[near] @ rows.basis
+        hessians.append(Z.T * rows.weight[near] @ Z / (2 * width))
+    return np.array(hessians)
+
+
+def kernel_width(rows: Rows, t: int, h: float | np.ndarray, scale: float) -> float:
+    from scipy.special import ndtri
+
+    return scale * (ndtri(rows.tau[t] + h) - ndtri(rows.tau[t] - h)) if scale > 0 else np.nan
+
+
+def gram(rows: Rows, weights: np.ndarray) -> np.ndarray:
+    return rows.grams(lambda part, Z: weights[None, part], 1)[0]

@@ -1,0 +1,87 @@
+"""Sandwich covariances H⁻¹ J H⁻¹, for independent rows and for clusters."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qrscale.inference import hessians
+from qrscale.inference.covariance import Covariance, bridge
+from qrscale.inference.density import bandwidth
+from qrscale.inference.rows import Rows
+
+SINGULAR = 1e-12  # least eigenvalue over the greatest; in whitened columns that is rounding
+# Heteroskedasticity seldom multiplies an error by more; a gap between a few rows often does.
+ERRATIC = 6
+
+
+class Sandwich(NamedTuple):
+    covariance: Covariance
+    heaped: np.ndarray  # (k,) the response has no density at this quantile
+    erratic: np.ndarray  # (k, p) far above the error that a common density would give
+
+
+def sandwich(rows: Rows, se: str | None, rule: str, clusters: np.ndarray | None) -> Sandwich:
+    """`se` is "iid", "nid", "ker" or None for the default; `clusters` are codes of `rows`."""
+    h = bandwidth(rows.tau, rows.n, rule)
+    if se is None:
+        hessian, heaped, sparsity = hessians.guarded(rows, h)
+    else:
+        kernel = hessians.gaussian if clusters is None else hessians.uniform
+        hessian = {"iid": hessians.pooled, "nid": hessians.local, "ker": kernel}[se](rows, h)
+        heaped = hessians.heaped_quantiles(rows)
+        sparsity = np.full(len(h), np.nan)
+    bread = rows.basis @ inverse(hessian)
+    factor = bread @ rows.meat_root
+    common = np.outer(sparsity, np.linalg.norm(rows.basis @ rows.meat_root, axis=-1))
+    erratic = np.linalg.norm(factor, axis=-1) > ERRATIC * common
+    if clusters is None:
+        coupling = weighted_bridge(rows) if se is None and rows.sampled else bridge(rows.tau)
+        return Sandwich(Covariance(factor, coupling), heaped, erratic)
+    factor = bread @ cluster_scores(rows, clusters)
+    covariance = Covariance(factor, np.ones((len(h), len(h))), int(clusters.max()) + 1)
+    return Sandwich(covariance, heaped, erratic)
+
+
+def inverse(hessian: np.ndarray) -> np.ndarray:
+    """The inverses of (k, p, p) matrices; NaN for one that is missing or singular."""
+    values, vectors = np.linalg.eigh(np.nan_to_num(hessian))
+    values[values[:, 0] <= SINGULAR * values[:, -1]] = np.nan
+    return vectors / values[:, None] @ vectors.mT
+
+
+def weighted_bridge(rows: Rows) -> np.ndarray:
+    """`bridge` for sampling weights that may be heavier on one side of the fit than the other."""
+    below, on = np.zeros((2, 2, len(rows.tau)))  # each summed by weight and by squared weight
+    for part in rows.chunks(len(rows.tau) + rows.p):
+        residuals = rows.y[part, None] - rows.X[part] @ rows.coef.T
+        powers = np.stack([rows.scale[part], rows.scale[part] ** 2])
+        below += powers @ (residuals < -rows.zero)
+        on += powers @ (abs(residuals) <= rows.zero)
+    # Rows on the plane count as below it just so far that a share tau of the weight is below.
+    fraction = np.clip((rows.tau * rows.n - below[0]) / np.where(on[0] > 0, on[0], 1), 0, 1)
+    share = (below[1] + fraction * on[1]) / (rows.scale @ rows.scale)
+    return bridge(share) + np.outer(rows.tau - share, rows.tau - share)
+
+
+def cluster_scores(rows: Rows, clusters: np.ndarray) -> np.ndarray:
+    """(k, p, m): the sums of weight·psi·z in each cluster, or a narrower root of their squares."""
+    k, p = len(rows.tau), rows.p
+    small = clusters.astype(np.min_scalar_type(clusters.max()))  # short integers sort by radix
+    order = np.argsort(small, kind="stable")
+    done, unfinished, last = np.empty((0, k * p)), np.zeros(k * p), 0
+    for part in rows.chunks(k * p):
+        picked = order[part]
+        X, codes = rows.X[picked], clusters[picked]
+        below = rows.y[picked] - rows.coef @ X.T < -rows.zero[:, None]
+        psi = (rows.tau[:, None] - below) * rows.weight[picked]
+        scores = (psi[:, None] * (rows.basis.T @ X.T)).reshape(k * p, -1)
+        sums = np.add.reduceat(scores, np.flatnonzero(np.diff(codes, prepend=-1)), axis=1).T
+        if codes[0] == last:
+            sums[0] += unfinished
+            done = np.concatenate([done, sums[:-1]])
+        else:
+            done = np.concatenate([done, unfinished[None], sums[:-1]])
+        unfinished, last = sums[-1], codes[-1]
+        if len(done) > 4 * k * p:  # so that memory does not grow with the number of clusters
+            done = np.linalg.qr(done, mode="r")
+    return np.concatenate([done, unfinished[None]]).T.reshape(k, p, -1)

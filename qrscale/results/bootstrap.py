@@ -1,0 +1,179 @@
+"""The draws of a bootstrap, and the intervals and bands that they give."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qrscale.inference.covariance import Covariance
+from qrscale.inference.hessians import heaped_quantiles
+from qrscale.inference.rows import Rows
+from qrscale.problem.inputs import listing
+from qrscale.problem.options import require_choice
+from qrscale.results import checks
+from qrscale.results.checks import at
+from qrscale.results.summary import Interval, Summary, as_coef
+
+if TYPE_CHECKING:
+    from qrscale.results.fit import Fit
+
+SCHEMES = ("weighted", "xy", "pwy", "mcmb", "wild", "onestep")
+APPROXIMATE = ("mcmb", "onestep")
+WITH_ROW_WEIGHTS = ("weighted", "xy", "onestep")
+# If more than this share of the draws repeat the estimate, the response has no density there.
+STUCK_SHARE = 0.5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap:
+    """Refits on resamples that all quantiles share. A draw that failed is NaN and is left out."""
+
+    fit: "Fit"
+    scheme: str
+    deviations: np.ndarray  # (draws, k, rank) from the fit
+    coef: np.ndarray  # (draws, *fit.coef.shape)
+    n_clusters: int | None
+    residual_df: float
+    notes: tuple[str, ...]
+    row_weights: Callable[[int], np.ndarray] | None
+
+    @property
+    def draws(self) -> int:
+        return len(self.coef)
+
+    @property
+    def exact(self) -> bool:
+        """Whether each draw is the minimiser of its resample."""
+        return self.scheme not in APPROXIMATE
+
+    @property
+    def n_failed(self) -> np.ndarray:
+        """(k,) how many resamples were singular or unbounded."""
+        return failures(self.deviations).reshape(self.fit.tau.shape)[()]
+
+    @property
+    def se(self) -> np.ndarray:
+        """The standard deviation of the draws, shaped as `fit.coef`."""
+        return as_coef(self.fit, self._covariance.se)
+
+    def weights(self, i: int) -> np.ndarray:
+        """(n,) the weights of the fitted rows in draw i, the fit's own weights included."""
+        if self.row_weights is None:
+            raise ValueError(f"scheme {self.scheme!r} does not reweight rows, so it has no weights")
+        if not isinstance(i, Integral) or not -self.draws <= i < self.draws:
+            raise IndexError(f"i must be the position of one of {self.draws} draws; got {i!r}")
+        return self.row_weights(int(i) % self.draws)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """t intervals and p-values from the standard deviation of the draws."""
+        checks.require_level(level)
+        return Summary(self.fit, self._label, level, self._covariance, self.residual_df, self.notes)
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """Percentile intervals, shaped as `fit.coef`."""
+        checks.require_level(level)
+        ends = quantiles(self.deviations, [(1 - level) / 2, (1 + level) / 2])
+        return Interval(*(self.fit.coef + as_coef(self.fit, ends)))
+
+    def band(self, level: float = 0.95) -> Interval:
+        """Limits that hold each coefficient at all the quantiles at once."""
+        checks.require_level(level)
+        se = self._covariance.se
+        largest = np.fmax.reduce(abs(self.deviations) / np.where(se > 0, se, np.nan), axis=1)
+        reach = as_coef(self.fit, quantiles(largest, [level])[0] * se)
+        return Interval(self.fit.coef - reach, self.fit.coef + reach)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    @property
+    def _label(self) -> str:
+        scheme = "onestep (a linear approximation)" if self.scheme == "onestep" else self.scheme
+        clusters = f" of {self.n_clusters:,} clusters" if self.n_clusters else ""
+        return f"bootstrap, {scheme}, {self.draws:,} draws{clusters}"
+
+    @cached_property
+    def _covariance(self) -> Covariance:
+        valid = ~np.isnan(self.deviations)
+        count = np.where(valid.sum(axis=0) > 1, valid.sum(axis=0), np.nan)
+        centred = self.deviations - np.nansum(self.deviations, axis=0) / count
+        factor = np.moveaxis(np.where(valid, centred, 0) / np.sqrt(count - 1), 0, -1)
+        replicates = min(int(np.nanmin(count, initial=self.draws)), self.n_clusters or self.draws)
+        return Covariance(factor, np.ones((len(factor), len(factor))), replicates)
+
+
+def bootstrap(
+    fit: "Fit", draws: int = 200, *, scheme: str = "weighted", cluster: Any = None, seed: Any = None
+) -> Bootstrap:
+    require_choice("scheme", scheme, SCHEMES)
+    if not isinstance(draws, Integral) or draws < 2:
+        raise ValueError(f"draws must be a whole number, at least 2; got {draws!r}")
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ValueError(f"seed must be None or a whole number, at least 0; got {seed!r}")
+    if scheme == "mcmb":
+        checks.refuse_unused("with scheme='mcmb', which assumes independent rows", cluster=cluster)
+    rows = checks.rows_of(fit)
+    clusters = checks.cluster_codes(fit, rows, cluster)
+    coef, weights = draw(rows, int(draws), scheme, clusters, seed)
+    deviations = coef - rows.coef
+    notes = [*checks.design_caveats(rows, clusters), *draw_caveats(rows, deviations)]
+    if scheme in APPROXIMATE and (heaped := heaped_quantiles(rows)).any():
+        notes.append(checks.heap_caveat(rows, heaped, "cannot be trusted"))
+    return Bootstrap(
+        fit,
+        scheme,
+        deviations,
+        as_coef(fit, coef),
+        None if clusters is None else int(clusters.max()) + 1,
+        rows.n - rows.p,
+        checks.announce(notes),
+        weights if scheme in WITH_ROW_WEIGHTS else None,
+    )
+
+
+def draw(
+    rows: Rows, draws: int, scheme: str, clusters: np.ndarray | None, seed: Any
+) -> tuple[np.ndarray, Callable[[int], np.ndarray] | None]:
+    if scheme == "mcmb":
+        from qrscale.inference.mcmb import mcmb_draws
+
+        return mcmb_draws(rows.estimate, draws, seed), None
+    if scheme == "onestep":
+        from qrscale.inference.onestep import onestep_draws
+
+        return onestep_draws(rows.estimate, draws, clusters, seed)
+    from qrscale.inference.resampling import resample
+
+    return resample(rows.estimate, draws, scheme, clusters, seed)
+
+
+def failures(deviations: np.ndarray) -> np.ndarray:
+    return np.isnan(deviations).any(axis=2).sum(axis=0)
+
+
+def quantiles(values: np.ndarray, levels: list[float]) -> np.ndarray:
+    """Quantiles over the draws that did not fail; NaN, with no further warning, if all did."""
+    missing = np.isnan(values).all(axis=0)
+    return np.where(missing, np.nan, np.nanquantile(np.where(missing, 0, values), levels, axis=0))
+
+
+def draw_caveats(rows: Rows, deviations: np.ndarray) -> Iterator[str]:
+    if (failed := failures(deviations)).any():
+        yield (
+            f"up to {failed.max():,} of {len(deviations):,} resamples were singular or unbounded "
+            f"{at(rows.tau, failed > 0)}, and are left out; too few rows or clusters support "
+            "some coefficient"
+        )
+    rounding = np.outer(rows.zero, np.linalg.norm(rows.basis, axis=1)) * np.sqrt(rows.n)
+    if (stuck := (abs(deviations) <= rounding).mean(axis=0) > STUCK_SHARE).any():
+        names = [rows.estimate.sample.names[j] for j in np.flatnonzero(stuck.any(axis=0))]
+        yield (
+            f"most draws of {listing(names)} equal the estimate {at(rows.tau, stuck.any(axis=1))}: "
+            "the response is heaped or the rows are few, so standard errors there cannot be trusted"
+        )

@@ -1,0 +1,275 @@
+"""Tests of linear restrictions, of equal slopes and of nested models."""
+
+# ruff: noqa: PT028 (these are statistical tests, not pytest's)
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qrscale.inference.covariance import chi_square
+from qrscale.inference.rows import Rows, probe
+from qrscale.problem.inputs import listing, to_float
+from qrscale.problem.options import require_choice
+from qrscale.results import checks, tables
+from qrscale.results.fit import Fit
+from qrscale.results.summary import Summary, summarize
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SCORES = ("tau", "sign", "wilcoxon", "normal")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FTest:
+    """One F test, or one for each quantile or term, on (df1, df2) degrees of freedom."""
+
+    hypothesis: str
+    method: str
+    statistic: Any  # a number, or (tests,)
+    df1: int
+    df2: float
+    labels: dict[str, list[Any]]  # what tells the tests apart: "tau", "term" or nothing
+    notes: tuple[str, ...]
+
+    @property
+    def pvalue(self) -> Any:
+        from scipy.special import fdtrc
+
+        return fdtrc(self.df1, self.df2, self.statistic)
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        statistic, pvalue = np.atleast_1d(self.statistic, self.pvalue)
+        columns = {"statistic": statistic, "df1": self.df1, "df2": self.df2, "p.value": pvalue}
+        return pd.DataFrame(self.labels | columns)
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self) -> tables.Table:
+        labels = [f"tau={tau:.10g}" for tau in self.labels.get("tau", ())]
+        values = tables.numbers(np.column_stack([self.statistic, self.pvalue]), tables.DIGITS)
+        body = np.column_stack([labels or self.labels.get("term", [""]), values]).tolist()
+        header = ["", f"F({self.df1}, {self.df2:.0f})", "p-value"]
+        heading = [f"Null hypothesis: {self.hypothesis}", self.method]
+        return tables.Table(heading, header, body, [], [f"Note: {note}" for note in self.notes])
+
+
+def test_restriction(fit: Fit, restriction: Any, **options: Any) -> FTest:
+    """Wald test of Rb = r at each quantile, or across them if R has a column for all of `coef`."""
+    matrix, values = read_restriction(restriction, fit)
+    hypothesis = restriction if isinstance(restriction, str) else "Rb = r"
+    by_quantile = matrix.reshape(len(matrix), -1, len(fit.names))
+    if (lost := by_quantile.any(axis=(0, 1)) & ~fit.kept).any():
+        names = listing([fit.names[j] for j in np.flatnonzero(lost)])
+        raise ValueError(f"restriction involves columns that were dropped as collinear: {names}")
+    contrasts = by_quantile[..., fit.kept].reshape(len(matrix), -1)
+    summary = summary_for_test(fit, options)
+    if by_quantile.shape[1] == 1:
+        return wald_at_each_quantile(summary, hypothesis, contrasts, values)
+    involved = contrasts.any(axis=0)  # the others may be NaN
+    root = summary.covariance.joint_root().reshape(len(involved), -1)
+    distance = contrasts @ kept_coef(fit).ravel() - values
+    square = chi_square(distance, contrasts[:, involved] @ root[involved])
+    return wald(summary, hypothesis, square, len(matrix), stacked_df(summary, len(matrix)), {})
+
+
+def test_equal_slopes(fit: Fit, *, joint: bool = True, **options: Any) -> FTest:
+    """Wald test that the coefficients of all columns but constant ones do not vary with tau."""
+    require_choice("joint", joint, (True, False))
+    if not 2 <= len(np.unique(fit.tau)) == fit.tau.size:
+        raise ValueError(
+            "a test of equal slopes needs a fit at two or more quantiles, all distinct"
+        )
+    rows = Rows(fit.estimate)
+    slopes = [
+        j for j, x in enumerate(rows.X.T) if not (checks.is_constant(probe(x)) and np.ptp(x) == 0)
+    ]
+    if not slopes:
+        raise ValueError("a test of equal slopes needs a column that is not constant")
+    summary = summary_for_test(fit, options)
+
+    def square(columns: list[int]) -> float:
+        steps = np.diff(rows.coef[:, columns], axis=0).ravel()
+        root = summary.covariance.of(np.eye(rows.p)[columns]).joint_root()
+        return chi_square(steps, np.diff(root, axis=0).reshape(len(steps), -1))
+
+    q = (fit.tau.size - 1) * (len(slopes) if joint else 1)
+    df2 = stacked_df(summary, q)
+    if joint:
+        require_replicates(summary, q, "; use joint=False or fewer quantiles")
+        return wald(summary, "all slopes are equal across quantiles", square(slopes), q, df2, {})
+    terms = {"term": [rows.estimate.sample.names[j] for j in slopes]}
+    squares = np.array([square([j]) for j in slopes])
+    return wald(summary, "the slope is equal across quantiles", squares, q, df2, terms)
+
+
+def test_nested(
+    fit: Fit, smaller: Fit, *, method: str = "wald", score: str | None = None, **options: Any
+) -> FTest:
+    """Test that the columns which `smaller` lacks have zero coefficients."""
+    require_choice("method", method, ("wald", "rank"))
+    dropped = dropped_columns(fit, smaller)
+    names = [fit.names[j] for j in np.flatnonzero(fit.kept)[dropped]]
+    hypothesis = f"no effect of {listing(names, str)}"
+    if method == "rank":
+        return by_rank_scores(fit, hypothesis, dropped, "tau" if score is None else score, options)
+    checks.refuse_unused("without method='rank'", score=score)
+    contrasts = np.eye(fit.rank)[dropped]
+    summary = summary_for_test(fit, options)
+    return wald_at_each_quantile(summary, hypothesis, contrasts, np.zeros(len(contrasts)))
+
+
+def by_rank_scores(
+    fit: Fit, hypothesis: str, dropped: np.ndarray, score: str, options: dict[str, Any]
+) -> FTest:
+    from qrscale.inference.rank import rank_test
+
+    iid = options.pop("iid", True)
+    checks.refuse_unused("with method='rank'", **options)
+    require_choice("score", score, SCORES)
+    require_choice("iid", iid, (True, False))
+    rows = checks.rows_of(fit)
+    statistic, df1, df2 = rank_test(rows.estimate, dropped, score, iid)
+    notes = [*checks.design_caveats(rows, None), *(checks.iid_caveats(rows) if iid else ())]
+    shape, labels = (fit.tau.shape, {"tau": rows.tau.tolist()}) if score == "tau" else ((), {})
+    method = f"Rank test, {score} scores" + ("" if iid else ", not iid")
+    statistic = np.reshape(statistic, shape)[()]
+    return FTest(hypothesis, method, statistic, df1, df2, labels, checks.announce(notes))
+
+
+def summary_for_test(fit: Fit, options: dict[str, Any]) -> Summary:
+    checks.refuse_unused("in a test, which gives a p-value", level=options.get("level"))
+    if options.get("se") == "rank":
+        raise ValueError("a Wald test needs a covariance, which se='rank' does not give")
+    return summarize(fit, **options)
+
+
+def kept_coef(fit: Fit) -> np.ndarray:
+    return fit.solution.coef[:, fit.kept]
+
+
+def stacked_df(summary: Summary, q: int) -> float:
+    """quantreg's denominator for a test across quantiles: n·k - q."""
+    return (summary.residual_df + summary.fit.rank) * summary.tau.size - q
+
+
+def wald_at_each_quantile(
+    summary: Summary, hypothesis: str, contrasts: np.ndarray, values: np.ndarray
+) -> FTest:
+    distances = kept_coef(summary.fit) @ contrasts.T - values
+    squares = list(map(chi_square, distances, summary.covariance.of(contrasts).roots()))
+    labels = {"tau": summary.tau.reshape(-1).tolist()}
+    shaped = np.reshape(squares, summary.tau.shape)[()]
+    return wald(summary, hypothesis, shaped, len(contrasts), summary.residual_df, labels)
+
+
+def wald(
+    summary: Summary, hypothesis: str, square: Any, q: int, df2: float, labels: dict[str, list[Any]]
+) -> FTest:
+    statistic, notes = square / q, summary.notes
+    if replicates := summary.covariance.replicates:
+        # Hotelling's T²: a covariance from few clusters or draws is itself noisy.
+        require_replicates(summary, q)
+        statistic, df2 = statistic * (replicates - q) / (replicates - 1), min(df2, replicates - q)
+    if np.isnan(statistic).any():
+        notes += checks.announce(["a test is NaN because its covariance is missing or singular"])
+    return FTest(hypothesis, f"Wald test, {summary.method}", statistic, q, df2, labels, notes)
+
+
+def require_replicates(summary: Summary, q: int, advice: str = "") -> None:
+    if (replicates := summary.covariance.replicates) and replicates <= q:
+        raise ValueError(
+            f"a test of {q} restrictions needs more than {q} clusters or draws, "
+            f"and there are {replicates}{advice}"
+        )
+
+
+def dropped_columns(fit: Fit, smaller: Fit) -> np.ndarray:
+    """(rank,) True for the columns of `fit` that are not in `smaller`."""
+    if not isinstance(smaller, Fit):
+        raise TypeError(f"smaller must be a Fit; got {type(smaller).__name__}")
+    large, small = fit.estimate.sample, smaller.estimate.sample
+    same = {
+        "quantiles": np.array_equal(fit.tau.reshape(-1), smaller.tau.reshape(-1)),
+        "rows and response": np.array_equal(large.y, small.y),
+        "weights": np.array_equal(large.weights, small.weights)  # type: ignore[arg-type]
+        and large.weight_type == small.weight_type,
+    }
+    if different := [what for what, equal in same.items() if not equal]:
+        raise ValueError(f"smaller must be fitted with the same {different[0]} as the larger fit")
+    dropped = np.ones(fit.rank, bool)
+    for name, column in zip(small.names, small.X.T, strict=True):
+        alike = np.flatnonzero((probe(large.X) == probe(column)[:, None]).all(axis=0))
+        if not (twins := [j for j in alike if np.array_equal(large.X[:, j], column)]):
+            raise ValueError(f"smaller is not nested: the larger fit lacks its column {name!r}")
+        dropped[twins] = False
+    if not dropped.any():
+        raise ValueError("smaller has every column of the larger fit, so there is nothing to test")
+    return dropped
+
+
+def read_restriction(restriction: Any, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
+    """R and r from equations, from the pair (R, r), or from R alone with r = 0."""
+    if isinstance(restriction, list) and all(isinstance(part, str) for part in restriction):
+        restriction = ", ".join(restriction)
+    if isinstance(restriction, str):
+        restriction = parse_equations(restriction, fit.names)
+    matrix, values = restriction if is_pair(restriction) else (restriction, 0)
+    matrix, values = np.atleast_2d(to_float(matrix, "restriction")), to_float(values, "restriction")
+    widths = sorted({len(fit.names), fit.coef.size})
+    if matrix.ndim != 2 or matrix.shape[1] not in widths or not len(matrix):
+        expected = " or ".join(map(str, widths))
+        raise ValueError(f"restriction must have {expected} columns; got shape {matrix.shape}")
+    if values.shape not in ((), (len(matrix),)):
+        raise ValueError(f"restriction needs {len(matrix)} values; got shape {values.shape}")
+    if not (np.isfinite(matrix).all() and np.isfinite(values).all()):
+        raise ValueError("restriction must hold finite numbers")
+    if np.isnan(chi_square(np.zeros(len(matrix)), matrix)):
+        raise ValueError("restriction has equations that are empty or follow from the others")
+    return matrix, values
+
+
+def is_pair(restriction: Any) -> bool:
+    return isinstance(restriction, tuple) and len(restriction) == 2 and np.ndim(restriction[0]) > 0
+
+
+def parse_equations(text: str, names: tuple[str, ...]) -> tuple[Any, Any]:
+    from formulaic.errors import FormulaicError
+    from formulaic.utils.constraints import LinearConstraints
+
+    # Formulaic reads neither "a:b", "= -1" nor "1e-3", and takes "a = b = c" for one equation.
+    aliases = {f"`{name}`": f"_b{j}_" for j, name in enumerate(names)}
+    aliases |= {
+        name: f"_b{j}_" for j, name in enumerate(names) if not re.fullmatch(r"[\d.]*", name)
+    }
+    known = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
+    plain = re.sub(rf"(?<![\w.])(?:{known})(?![\w.])", lambda name: aliases[name[0]], text)
+    plain = re.sub(
+        r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE][-+]?\d+",
+        lambda number: np.format_float_positional(float(number[0]), trim="0"),
+        plain,
+    )
+    equations = [re.split("==?", part) if "=" in part else [part, "0"] for part in plain.split(",")]
+    differences = [
+        f"({left}) - ({right})" for sides in equations for left, right in pairwise(sides)
+    ]
+    try:
+        parsed = LinearConstraints.from_spec(differences, [f"_b{j}_" for j in range(len(names))])
+    except KeyError as error:
+        raise ValueError(
+            f"restriction names {error}, which is not among the terms {listing(names)}"
+        ) from None
+    except (FormulaicError, RuntimeError, SyntaxError, ZeroDivisionError) as error:
+        raise ValueError(
+            f"restriction must be linear equations such as 'a = b, c = 0'; got {text!r}"
+        ) from error
+    return parsed.constraint_matrix, parsed.constraint_values

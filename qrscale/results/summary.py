@@ -1,0 +1,284 @@
+"""Standard errors, intervals and bands of a fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from qrscale.engine import solve_quantiles
+from qrscale.inference.covariance import Covariance, bridge
+from qrscale.inference.density import BANDWIDTHS
+from qrscale.inference.rows import CHUNK_CELLS, Rows
+from qrscale.inference.sandwich import ERRATIC, Sandwich, sandwich
+from qrscale.problem.inputs import listing
+from qrscale.problem.options import Options, require_choice
+from qrscale.results import checks, tables
+from qrscale.results.checks import at
+from qrscale.results.printing import counted
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from qrscale.results.fit import Fit
+
+METHODS = (None, "nid", "iid", "ker", "rank", "boot")
+DEFAULT = "guarded nid"
+
+
+class Interval(NamedTuple):
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+def as_coef(fit: "Fit", values: np.ndarray) -> np.ndarray:
+    """Values (..., k, rank) in the shape of `fit.coef`, with NaN in the dropped columns."""
+    full = np.full((*values.shape[:-1], len(fit.names)), np.nan)
+    full[..., fit.kept] = values
+    return full if fit.tau.ndim else full.squeeze(-2)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Summary:
+    """Inference on a fit. `coef`, `se`, `lower`, `upper` and `pvalue` are shaped as `fit.coef`."""
+
+    fit: "Fit"
+    method: str
+    level: float
+    covariance: Covariance  # of the columns that were kept
+    residual_df: float
+    notes: tuple[str, ...]
+    inverted: Interval | None = None  # rank intervals, which come without a covariance
+
+    @property
+    def coef(self) -> np.ndarray:
+        return self.fit.coef
+
+    @property
+    def tau(self) -> np.ndarray:
+        return self.fit.tau
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fit.names
+
+    @property
+    def df(self) -> float:
+        """Degrees of freedom of t: n - p, or one less than the clusters or draws if fewer."""
+        return min(self.residual_df, (self.covariance.replicates or np.inf) - 1)
+
+    @cached_property
+    def se(self) -> np.ndarray:
+        return as_coef(self.fit, self.covariance.se)
+
+    @property
+    def statistic(self) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self.coef / self.se
+
+    @property
+    def pvalue(self) -> np.ndarray:
+        from scipy.special import stdtr
+
+        return 2 * stdtr(self.df, -abs(self.statistic))
+
+    @property
+    def lower(self) -> np.ndarray:
+        return self.inverted.lower if self.inverted else self.coef - self.critical * self.se
+
+    @property
+    def upper(self) -> np.ndarray:
+        return self.inverted.upper if self.inverted else self.coef + self.critical * self.se
+
+    @property
+    def critical(self) -> float:
+        """How many standard errors an interval reaches to each side."""
+        from scipy.special import stdtrit
+
+        return stdtrit(self.df, (1 + self.level) / 2)
+
+    @property
+    def cov(self) -> np.ndarray:
+        """(k·p, k·p) covariance of `coef.ravel()`, joint over the quantiles."""
+        kept = np.tile(self.fit.kept, self.tau.size)
+        cov = np.full((len(kept), len(kept)), np.nan)
+        cov[np.ix_(kept, kept)] = self.covariance.matrix().reshape(kept.sum(), -1)
+        return cov
+
+    @cached_property
+    def pseudo_r1(self) -> np.ndarray:
+        return pseudo_r1(self.fit)
+
+    def band(self, level: float | None = None) -> Interval:
+        """Limits that hold each coefficient at all the quantiles at once, from Gaussian draws."""
+        from scipy.special import ndtr, stdtrit
+
+        level = self.level if level is None else level
+        checks.require_level(level)
+        pointwise = ndtr(self.require_covariance("a band").largest_deviation(level))
+        critical = stdtrit(self.df, np.maximum(pointwise, (1 + level) / 2))
+        reach = as_coef(self.fit, critical * self.covariance.se)
+        return Interval(self.coef - reach, self.coef + reach)
+
+    def require_covariance(self, purpose: str) -> Covariance:
+        if self.inverted:
+            raise ValueError(f"{purpose} needs a covariance, which se='rank' does not give")
+        return self.covariance
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each quantile and term, with the columns of R's broom."""
+        columns = {
+            "estimate": self.coef,
+            "std.error": self.se,
+            "statistic": self.statistic,
+            "p.value": self.pvalue,
+            "conf.low": self.lower,
+            "conf.high": self.upper,
+        }
+        return self.fit.tidy(**columns)
+
+    def to_latex(self, digits: int = tables.DIGITS) -> str:
+        """A `tabular` with the quantiles side by side. It needs the booktabs package."""
+        return self._table(digits).latex()
+
+    def to_markdown(self, digits: int = tables.DIGITS) -> str:
+        """A pipe table with the quantiles side by side."""
+        return self._table(digits).markdown()
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self, digits: int = tables.DIGITS) -> tables.Table:
+        def cells(values: np.ndarray) -> np.ndarray:
+            return tables.numbers(values.reshape(self.tau.size, -1).T, digits)
+
+        fit, share = self.fit, f"{100 * self.level:.10g}%"
+        title = "Quantile regression" + (f": {fit.formula}" if fit.formula else "")
+        facts = [counted(fit.n_rows, "row"), f"inference: {self.method}"]
+        if fit.sample.weights is not None:
+            facts.insert(1, f"{fit.sample.weight_type} weights")
+        notes = [f"Note: {note}" for note in (*fit.caveats(), *self.notes)]
+        limits = "[" + cells(self.lower) + ", " + cells(self.upper) + "]"
+        r1 = tables.numbers(np.reshape(self.pseudo_r1, -1), digits)
+        if self.tau.size == 1:
+            columns = {"estimate": cells(self.coef), f"{share} interval": limits}
+            if not self.inverted:
+                columns |= {"std. error": cells(self.se), "p-value": cells(self.pvalue)}
+            body = np.column_stack([self.names, *columns.values()]).tolist()
+            facts.insert(0, f"tau={self.tau.item():.10g}")
+            heading = [title, ", ".join([*facts, f"pseudo R1: {r1[0]}"])]
+            return tables.Table(heading, ["", *columns], body, [], notes)
+        beneath = limits if self.inverted else "(" + cells(self.se) + ")"
+        body = []
+        for name, upper, lower in zip(self.names, cells(self.coef), beneath, strict=True):
+            body += [[name, *upper], ["", *lower]]
+        key = (
+            f"{share} intervals in brackets" if self.inverted else "Standard errors in parentheses"
+        )
+        header = ["", *(f"tau={tau:.10g}" for tau in self.tau)]
+        heading = [title, ", ".join(facts)]
+        return tables.Table(heading, header, body, [["pseudo R1", *r1]], [key, *notes])
+
+
+def summarize(
+    fit: "Fit",
+    se: str | None = None,
+    *,
+    cluster: Any = None,
+    level: float = 0.95,
+    bandwidth: str = "hall-sheather",
+    iid: bool | None = None,
+    draws: int | None = None,
+    scheme: str | None = None,
+    seed: Any = None,
+) -> Summary:
+    """Standard errors and intervals. docs/inference.md describes the options."""
+    require_choice("se", se, METHODS)
+    require_choice("bandwidth", bandwidth, BANDWIDTHS)
+    checks.require_level(level)
+    if se != "rank":
+        checks.refuse_unused("without se='rank'", iid=iid)
+    if se != "boot":
+        checks.refuse_unused("without se='boot'", draws=draws, scheme=scheme, seed=seed)
+    if se in ("rank", "boot") and bandwidth != BANDWIDTHS[0]:
+        checks.refuse_unused(f"with se={se!r}", bandwidth=bandwidth)
+    if se in ("rank", "iid"):
+        checks.refuse_unused(f"with se={se!r}, which assumes independent rows", cluster=cluster)
+    if se == "boot":
+        options = {"draws": draws, "scheme": scheme, "cluster": cluster, "seed": seed}
+        given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+        return fit.bootstrap(**given).summary(level)
+    rows = checks.rows_of(fit)
+    if se == "rank":
+        return by_rank_inversion(fit, rows, level, True if iid is None else iid)
+    clusters = checks.cluster_codes(fit, rows, cluster)
+    result = sandwich(rows, se, bandwidth, None if clusters is None else clusters[rows.used])
+    notes = [*checks.design_caveats(rows, clusters), *sandwich_caveats(rows, se, result)]
+    method = se or DEFAULT
+    if result.covariance.replicates:
+        method += f", {result.covariance.replicates:,} clusters"
+    return Summary(fit, method, level, result.covariance, rows.n - rows.p, checks.announce(notes))
+
+
+def by_rank_inversion(fit: "Fit", rows: Rows, level: float, iid: bool) -> Summary:
+    from qrscale.inference.rank import rank_intervals
+
+    require_choice("iid", iid, (True, False))
+    limits = Interval(*(as_coef(fit, end) for end in rank_intervals(rows.estimate, level, iid)))
+    notes = [*checks.design_caveats(rows, None), *(checks.iid_caveats(rows) if iid else ())]
+    missing = Covariance(np.full((*rows.coef.shape, 1), np.nan), bridge(rows.tau))
+    method = "rank inversion" + ("" if iid else ", not iid")
+    return Summary(fit, method, level, missing, rows.n - rows.p, checks.announce(notes), limits)
+
+
+def sandwich_caveats(rows: Rows, se: str | None, result: Sandwich) -> Iterator[str]:
+    if se == "iid":
+        yield from checks.iid_caveats(rows)
+    missing = np.isnan(result.covariance.se).any(axis=1)
+    if missing.any():
+        yield (
+            f"standard errors are NaN {at(rows.tau, missing)}: the response shows too little "
+            "spread there to estimate its density"
+        )
+    if (heaped := result.heaped & ~missing).any():
+        advice = "cannot be trusted" if se else "come from a wide kernel and are only a rough guide"
+        yield checks.heap_caveat(rows, heaped, advice)
+    if result.erratic.any():
+        names = [rows.estimate.sample.names[j] for j in np.flatnonzero(result.erratic.any(axis=0))]
+        yield (
+            f"standard errors of {listing(names)} {at(rows.tau, result.erratic.any(axis=1))} are "
+            f"over {ERRATIC} times what a common density gives; if few rows support them, "
+            "check with se='boot'"
+        )
+
+
+def predict_interval(fit: "Fit", new: Any, *, level: float = 0.95, **options: Any) -> Interval:
+    """Confidence limits, shaped as `fit.predict(new)`, for the conditional quantiles."""
+    X = fit.design(new)[:, fit.kept]
+    summary = summarize(fit, level=level, **options)
+    roots = summary.require_covariance("an interval for a prediction").roots()
+    reach = np.empty((len(X), len(roots)))
+    size = max(1, CHUNK_CELLS // roots.shape[-1])
+    for t, root in enumerate(roots):
+        for start in range(0, len(X), size):
+            reach[start : start + size, t] = np.linalg.norm(X[start : start + size] @ root, axis=1)
+    reach *= summary.critical
+    centre = X @ fit.solution.coef[:, fit.kept].T
+    shape = (len(X), *fit.tau.shape)
+    return Interval((centre - reach).reshape(shape), (centre + reach).reshape(shape))
+
+
+def pseudo_r1(fit: "Fit") -> np.ndarray:
+    """1 - check loss / that of an intercept alone; NaN if the response is constant."""
+    y, weights, tau = fit.sample.y, fit.sample.weights, fit.tau.reshape(-1)
+    options = Options(backend="numpy", progress=False)
+    null = solve_quantiles(np.ones((len(y), 1)), y, weights, tau, options).objective
+    loss = fit.solution.objective
+    if fit.penalty is not None:
+        loss = loss - np.nansum(fit.penalty * abs(fit.solution.coef), axis=1)
+    constant = checks.is_constant(y if weights is None else y[weights > 0])
+    return (1 - loss / np.where(constant, np.nan, null)).reshape(fit.tau.shape)[()]
