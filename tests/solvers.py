@@ -20,5 +20,6 @@ def on_numpy(method, backend, *case):
     return backend == "numpy"
 
 
-def on_numpy_or_auto(method, backend, *case):
-    return backend == "numpy" or method == "auto"
+def on_numpy_or(*methods):
+    """Each shape and method costs JAX seconds of compiling, so few run on it by default."""
+    return lambda method, backend, *case: backend == "numpy" or method in methods

@@ -8,7 +8,7 @@ import pytest
 
 import qrscale
 from tests.hard_problems import generate
-from tests.solvers import on_numpy, on_numpy_or_auto, runs
+from tests.solvers import on_numpy, on_numpy_or, runs
 
 TAU = [0.25, 0.5, 0.9]
 
@@ -47,7 +47,7 @@ def row_weights(problem):
     return np.ones(len(problem.y)) if problem.weights is None else problem.weights
 
 
-@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or_auto))
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or("auto", "simplex", "smoothing")))
 def test_many_designs(method, backend):
     X, y, weights = simulate(24, 64)
     fits = qrscale.fit_batch(X, y, TAU, weights, method=method, backend=backend)
@@ -55,7 +55,7 @@ def test_many_designs(method, backend):
     assert_as_single_fits(fits, zip(X, y, weights, strict=True))
 
 
-@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or_auto))
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy))
 def test_hard_problems_side_by_side(method, backend):
     problems = [generate(seed, rows=[64], columns=[3]) for seed in range(24)]
     X, y, weights = map(np.array, zip(*((p.X, p.y, row_weights(p)) for p in problems), strict=True))
@@ -88,7 +88,7 @@ def test_groups_of_very_different_sizes_in_shuffled_rows(method, backend):
     assert_as_single_fits(fits, ((X[rows], y[rows], weights[rows]) for rows in members))
 
 
-@pytest.mark.parametrize(("method", "backend"), runs(on_numpy))
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=["auto"]))
 def test_hard_problems_as_groups(method, backend):
     problems = [generate(seed, rows=(1, 3, 8, 30, 200), columns=[3]) for seed in range(100, 130)]
     frame = pd.concat(

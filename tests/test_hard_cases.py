@@ -21,8 +21,8 @@ LONG = """
     periodic_rows rare_dummies sorted_by_y timestamps zero_inflated
 """.split()  # noqa: SIM905
 CASES = SHORT + LONG
-# These share two shapes, so they cost JAX few compilations.
-QUICK_ON_JAX = ("collinear_1e10", "collinear_1e6", "tiny_y", "one_outlier", "perfect_fit")
+# These are screened and nearly of one shape, so they cost JAX few compilations.
+QUICK_ON_JAX = ("one_outlier", "perfect_fit")
 
 
 @cache

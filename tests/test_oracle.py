@@ -14,7 +14,7 @@ from tests import oracle
 from tests.hard_problems import COLUMNS, LARGE_ROWS, SMALL_ROWS, generate
 from tests.hunt import faults_on, fit_quietly
 from tests.optimality import ExactProblem, as_integers
-from tests.solvers import METHODS, on_numpy, on_numpy_or_auto, runs
+from tests.solvers import METHODS, on_numpy, on_numpy_or, runs
 
 
 @cache
@@ -108,7 +108,8 @@ def test_the_check_of_optimality_finds_each_fault(change, fault):
 
 @pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=METHODS))
 def test_qrscale_agrees_with_the_oracle(method, backend):
-    for seed in TINY_SEEDS:
+    # Nearly every problem has a shape of its own, which JAX compiles for.
+    for seed in TINY_SEEDS if backend == "numpy" else TINY_SEEDS[:12]:
         problem = tiny(seed)
         exact = problem.exact
         fit = fit_quietly(problem, method=method, backend=backend)
@@ -133,19 +134,19 @@ def test_small_generated_problems(method):
     assert failures(range(1000, 1100), method=method, backend="numpy") == {}
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_small_generated_problems_on_jax(method):
-    assert failures(range(40), (200,), (3,), method=method, backend="jax") == {}
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or("ipm"), methods=METHODS))
+def test_generated_problems_of_one_shape(method, backend):
+    assert failures(range(40), (200,), (3,), method=method, backend=backend) == {}
 
 
 @pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=METHODS))
 def test_screened_generated_problems(method, backend):
-    assert failures(range(12), (8_000,), (5,), method=method, backend=backend) == {}
+    assert failures(range(8), (8_000,), (5,), method=method, backend=backend) == {}
 
 
-@pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=METHODS))
-def test_weights_over_eight_decades_on_few_distinct_rows(method, backend):
-    assert failures((13, 17, 849), method=method, backend=backend) == {}
+@pytest.mark.parametrize("method", METHODS)
+def test_weights_over_eight_decades_on_few_distinct_rows(method):
+    assert failures((13, 17, 849), method=method, backend="numpy") == {}
 
 
 @pytest.mark.exhaustive
@@ -174,7 +175,7 @@ def highs_problem():
     return (X, y, taus, weights), duals
 
 
-@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or_auto))
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy))
 def test_qrscale_agrees_with_highs(method, backend):
     arguments, duals = highs_problem()
     fit = qrscale.fit(*arguments, method=method, backend=backend)

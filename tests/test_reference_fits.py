@@ -8,9 +8,7 @@ from tests.solvers import runs
 
 
 def quick(method, backend, name):
-    if backend == "jax":
-        return method == "auto" and name == "engel"
-    return method == "auto" or name in SMALL
+    return backend == "numpy" and (method == "auto" or name in SMALL)
 
 
 @pytest.mark.parametrize(("method", "backend", "name"), runs(quick, SMALL + LARGE))

@@ -43,11 +43,7 @@ def test_the_gap_holds_for_each_member_of_a_batch(method, backend):
     assert_within_gap(early, least, X, y, 1e-3)
 
 
-def quick(method, backend):
-    return backend == "numpy" or method == "ipm"
-
-
-@pytest.mark.parametrize(("method", "backend"), runs(quick, methods=METHODS))
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=METHODS))
 def test_the_gap_holds_on_generated_problems(method, backend):
     for seed in range(30):
         problem = generate(seed, rows=[200], columns=[3])
