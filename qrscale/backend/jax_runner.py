@@ -12,6 +12,8 @@ import numpy as np
 from qrscale.backend.primitives import Array
 from qrscale.backend.runner import Backend, Result
 
+LEAST_ROWS = 32
+
 
 @cache
 def _compiled(kernel: Callable[..., Any], settings: tuple[str, ...]) -> Callable[..., Any]:
@@ -21,7 +23,13 @@ def _compiled(kernel: Callable[..., Any], settings: tuple[str, ...]) -> Callable
 class JaxBackend(Backend):
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with super().scope(), jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+        with (
+            super().scope(),
+            jax.enable_x64(True),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.default_matmul_precision("highest"),  # a GPU's default float32 has three digits
+        ):
             yield
 
     def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:
@@ -42,8 +50,9 @@ class JaxBackend(Backend):
 
     def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
         """Slices of few shapes. The last of each shape is filled by repeating its members."""
-        distinct, which = np.unique(sizes, return_inverse=True)
-        padded = np.array([self.padded(max(size, 32)) for size in distinct])[which]
+        usual = self.padded(max(int(np.quantile(sizes, 0.9)), LEAST_ROWS))
+        padded = 2 ** np.frexp(np.maximum(sizes, LEAST_ROWS) - 1)[1]
+        padded[(sizes <= usual) & (3 * sizes > usual)] = usual
         for rows in np.unique(padded).tolist():
             members = np.flatnonzero(padded == rows)
             most = 2 ** (self.slice_members(rows, columns).bit_length() - 1)

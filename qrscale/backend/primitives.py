@@ -60,9 +60,18 @@ def gather_rows(X: Array, index: np.ndarray) -> Array:
 
 def apply(matrix: Array, vector: Array) -> Array:
     """Each member's matrix (B, p, q) times its vector (B, q)."""
-    if isinstance(matrix, np.ndarray):
-        return np.matvec(matrix, vector)
-    return (matrix * vector[:, None, :]).sum(-1)  # XLA fuses this, and not a batched product
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def argmax(values: Array) -> Array:
+    """Where (B, 1) each member has its largest value, to nine digits. None may be negative."""
+    if isinstance(values, np.ndarray):
+        return values.argmax(-1)[:, None]
+    # XLA's argmax is fifteen times slower than its max, so the last bits carry the position.
+    xp, count = namespace(values), values.shape[-1]
+    mask = 2 ** count.bit_length() - 1
+    marked = ((values + TINY).view(xp.int64) & ~mask) | xp.arange(count)
+    return marked.view(xp.float64).max(-1, keepdims=True).view(xp.int64) & mask
 
 
 def invert(matrix: Array) -> Array:
@@ -85,12 +94,15 @@ def inverse_factor(gram: Array) -> Array:
 def gram_solver(gram: Array, ridge: Array = 0.0) -> Callable[[Array], Array]:
     """A solver for (gram + ridge I) x = v that stays finite where `gram` is singular."""
     xp = namespace(gram)
-    rounding = 4 * EPS * gram.trace(axis1=1, axis2=2)[:, None] + TINY
+    dtype, gram = gram.dtype, gram.astype(xp.float64)
+    diagonal = gram.diagonal(axis1=1, axis2=2)
+    eps = xp.finfo(dtype).eps
+    rounding = eps * (4 * diagonal + diagonal.mean(-1, keepdims=True)) + TINY
     gram = gram + (ridge + rounding)[..., None] * xp.eye(gram.shape[-1])
     if xp is np:
-        return lambda vector: np.linalg.solve(gram, vector[..., None])[..., 0]
+        return lambda vector: np.linalg.solve(gram, vector[..., None])[..., 0].astype(dtype)
     factor = inverse_factor(gram)
-    return lambda vector: apply(factor, apply(factor.mT, vector))
+    return lambda vector: apply(factor, (vector[:, None] @ factor)[:, 0]).astype(dtype)
 
 
 def first_reaching(position: Array, mass: Array, needed: Array) -> Array:

@@ -29,6 +29,7 @@ class Backend:
     block_size: int = 2**18
     slice_size: int = 2**19
     members_at_once: int = 128  # that share a pass over the rows
+    straggler_seconds: float = 0.02  # work that is left to NumPy sooner than compiled for
 
     def scope(self) -> AbstractContextManager[Any]:
         """The settings that kernels need. They hold in the calling thread alone."""
@@ -36,7 +37,7 @@ class Backend:
 
     def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:
         """Call a kernel. Arrays go by position and hashable settings by keyword."""
-        return kernel(*arrays, **settings)
+        return kernel(*map(_on_host, arrays), **settings)
 
     def place(self, array: Array) -> Array:
         """The array where rows are best gathered from."""
@@ -102,6 +103,12 @@ class Backend:
         order = np.concatenate([members for members, _ in slices])
         place[order] = np.arange(len(order))
         return [np.concatenate(field)[place] for field in zip(*parts, strict=True)]
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_on_host, value))
+    return None if value is None else np.asarray(value)
 
 
 def choose_backend(name: str, numpy_seconds: float, progress: bool | None) -> Backend:

@@ -14,7 +14,8 @@ from qrscale.smoothing import finite_smoothing
 # A method aims this far inside the tolerance, since the proof of its gap is not as tight as it is.
 TOLERANCE_SHARE = 0.25
 # The row that carries a pull lies this many times farther from the plane than any real one.
-PULL_DISTANCE = 100.0
+PULL_DISTANCE = 4.0
+TIED_SIZE = 1e-11  # beside y: stands for residuals that are 0, well clear of rounding
 
 
 def no_guess(batch: Batch, tol: Array | None) -> Guess:
@@ -43,6 +44,7 @@ class Task(NamedTuple):
     start: Array | None = None  # (B, p)
     pull: Array | None = None  # (B, p); it needs a start
     tol: Array | None = None  # (B,)
+    leash: float = 1e4  # give up once the pull has gained this many times the start's sum of w |r|
 
 
 class Solution(NamedTuple):
@@ -51,6 +53,11 @@ class Solution(NamedTuple):
     gap: Array  # proven, relative to the objective
     exact: Array
     unique: Array
+
+
+def store(solution: Solution, index: Array, part: Solution) -> None:
+    for field, values in zip(solution, part, strict=True):
+        field[index] = values
 
 
 def approximate(task: Task, *, method: str) -> tuple[Array]:
@@ -109,7 +116,7 @@ def _frames(task: Task) -> tuple[Frames, Array]:
     """The raw and the whitened batch, and the start that the whitened y is the residual of."""
     raw = Batch(task.X.mT, task.y, task.w, task.tau[:, None])
     if task.pull is not None:
-        raw = _with_pull_row(raw, task.start, task.pull)
+        raw = _with_pull_row(raw, task)
     white = raw._replace(columns=task.whitener.mT @ raw.columns)
     start = task.start
     if start is None:
@@ -126,18 +133,19 @@ def _shifted_least_squares(white: Batch) -> Array:
     return coef + 0.8 * xp.log(white.tau / (1 - white.tau)) * spread * white.column_sums(share)
 
 
-def _with_pull_row(raw: Batch, start: Array, pull: Array) -> Batch:
+def _with_pull_row(raw: Batch, task: Task) -> Batch:
     """A row that stays on one side of the plane adds a linear term to the loss.
 
     The problem stays bounded, and a solution that comes near this row is no solution.
     """
-    xp, count = raw.xp, len(pull)
-    weight = total(raw.w)
+    xp, start, count = raw.xp, task.start, len(raw.tau)
+    sizes = abs(raw.y - raw.fitted(start)) + TIED_SIZE * abs(raw.y)
+    sizes = xp.where(largest(sizes * raw.w) > 0, sizes, 1) * (raw.w > 0)
+    distance = PULL_DISTANCE * largest(sizes)
+    weight = task.leash * total(raw.w * sizes) / distance
     score = xp.where(raw.tau >= 0.5, raw.tau, raw.tau - 1)  # the larger, for a row of modest size
-    row = pull / (score * weight)
-    farthest = largest(abs(raw.y - raw.fitted(start)) * (raw.w > 0))
-    distance = PULL_DISTANCE * farthest + 1e-6 * total(abs(row * start))
-    y = total(row * start) + xp.sign(score) * xp.where(distance > 0, distance, 1)
+    row = task.pull / (score * weight)
+    y = total(row * start) + xp.sign(score) * distance
 
     def append(values: Array, last: Array) -> Array:
         parts = (xp.broadcast_to(part, (count, *part.shape[1:])) for part in (values, last))

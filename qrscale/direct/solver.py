@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qrscale.backend import Array, Backend
 from qrscale.direct import kernel
 from qrscale.direct.kernel import Solution, Task
+
+TaskOf = Callable[[np.ndarray, int], Task]  # some members' task, padded to so many rows
 
 
 def of_members(array: Array, members: np.ndarray) -> Array:
@@ -33,6 +35,15 @@ class Ragged(NamedTuple):
     def part(self, member: int) -> np.ndarray:
         return self.rows[self.bounds[member] : self.bounds[member + 1]]
 
+    def without(self, other: "Ragged") -> "Ragged":
+        """Each member's rows that `other`, whose rows are sorted, does not give it."""
+        span = max(self.rows.max(initial=0), other.rows.max(initial=0)) + 1
+        mine, theirs = (
+            r.rows + span * np.arange(len(r.sizes)).repeat(r.sizes) for r in (self, other)
+        )
+        new = np.append(theirs, -1)[np.searchsorted(theirs, mine)] != mine
+        return Ragged(self.rows[new], np.append(0, np.cumsum(new))[self.bounds])
+
     def padded(self, members: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The members' rows as (B, size), each filled with its last, and which are no filling."""
         at, end = self.bounds[members, None] + np.arange(size), self.bounds[members + 1, None]
@@ -42,28 +53,32 @@ class Ragged(NamedTuple):
 
 @dataclass(frozen=True)
 class Solver:
-    """A method on a backend. `task(members, rows)` builds a slice's task, padded to `rows`."""
+    """A method on a backend, for members of the given sizes."""
 
     backend: Backend
     method: str
 
-    def solve(
-        self, task: Callable[[np.ndarray, int], Task], sizes: np.ndarray, columns: int
-    ) -> Solution:
-        def work(members: np.ndarray, rows: int) -> Solution:
-            return self.backend.run(
-                kernel.solve, task(members, rows), method=self._method(rows, columns)
-            )
+    def solve(self, task: TaskOf, sizes: np.ndarray, columns: int) -> Solution:
+        return Solution(*self._map(kernel.solve, self.method, task, sizes, columns))
 
-        return Solution(*self.backend.map_members(work, sizes, columns, "solving"))
+    def approximate(self, task: TaskOf, sizes: np.ndarray, columns: int) -> np.ndarray:
+        return self._map(kernel.approximate, "ipm", task, sizes, columns)[0]
 
-    def approximate(
-        self, task: Callable[[np.ndarray, int], Task], sizes: np.ndarray, columns: int
-    ) -> np.ndarray:
-        def work(members: np.ndarray, rows: int) -> tuple[Array]:
-            return self.backend.run(kernel.approximate, task(members, rows), method="ipm")
+    def for_stragglers(self, sizes: np.ndarray, columns: int) -> "Solver":
+        """A few members that need another round are not worth compiling their shape for."""
+        if numpy_seconds(float(sizes.sum()), columns) > self.backend.straggler_seconds:
+            return self
+        return Solver(Backend(self.backend.progress), self.method)
 
-        return self.backend.map_members(work, sizes, columns, "pilot")[0]
+    def _map(
+        self, solve: Callable[..., Any], method: str, task: TaskOf, sizes: np.ndarray, columns: int
+    ) -> list[np.ndarray]:
+        def work(members: np.ndarray, rows: int) -> tuple[Array, ...]:
+            return self.backend.run(solve, task(members, rows), method=method)
 
-    def _method(self, rows: int, columns: int) -> str:
-        return "ipm" if self.method == "auto" else self.method
+        return self.backend.map_members(work, sizes, columns, "solving")
+
+
+def numpy_seconds(rows: float, columns: int) -> float:
+    """About how long NumPy takes to solve so many rows in all, as fitted to the benchmarks."""
+    return 1e-9 * rows * (400 + columns * (15 + columns / 4))

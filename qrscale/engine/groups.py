@@ -4,6 +4,7 @@ import numpy as np
 
 from qrscale.backend.primitives import Array, gather_rows
 from qrscale.direct import Solution, Solver, Task
+from qrscale.direct.kernel import store
 from qrscale.engine import lasso
 from qrscale.engine.plan import solver_for
 from qrscale.engine.single import solve_design
@@ -94,14 +95,12 @@ class _Groups:
                 part = self._solve_together(groups, whiteners, tau, solver, options.tol)
                 coef = np.where(kept[:, None], part.coef, np.nan)
                 part = part._replace(coef=coef, unique=part.unique & kept.all(-1)[:, None])
-                for field, values in zip(solution, part, strict=True):
-                    field[groups] = values
+                store(solution, groups, part)
         members = Members(tau, np.zeros(len(tau), int))
         for group in np.flatnonzero(alone):
             X, y, w = self._rows(group)
             part = solve_design(X, y[None], w, members, solver, options, self.penalty)
-            for field, values in zip(solution, part, strict=True):
-                field[group] = values
+            store(solution, group, part)
         return solution
 
     def _rows(self, group: int) -> tuple[Array, np.ndarray, np.ndarray | None]:

@@ -2,6 +2,9 @@
 
 The residual is split as r = over - under, both positive. The dual d has room `to_high` and
 `to_low` from its bounds. The central path has over * to_high = under * to_low = mu, and X'd = 0.
+
+It has only to single out the rows of the optimal vertex, for which float32 is enough and twice
+as fast. The vertex itself and its proof are computed afterwards, in float64.
 """
 
 from typing import NamedTuple
@@ -9,12 +12,13 @@ from typing import NamedTuple
 from qrscale.backend.primitives import Array, gram_solver, while_loop
 from qrscale.problem.batch import Batch, Guess, largest, total
 
-MAX_ITERATIONS = 100
-TO_BOUNDARY = 0.9995  # the share of the longest feasible step that is taken
+MAX_ITERATIONS = 60
+TO_BOUNDARY = 0.995  # the share of the longest feasible step that is taken
 # With mu this small beside a typical loss, the rows of the optimal vertex stand out.
-RESOLVED = 1e-6
-FEASIBLE = 1e-4  # the share of the first X'd that may be left
-PADDING_WEIGHT = 1e-30  # gives rows of weight 0 an interior, too small to matter
+RESOLVED = 3e-6
+FEASIBLE = 1e-3  # the share of the first X'd that may be left
+RANGE = 1e7  # weights and residuals are held within this factor of typical ones, to fit float32
+FIRST_MU = 4.0  # beside a typical loss; a smaller one stalls when the start is far off
 
 
 class Point(NamedTuple):
@@ -23,6 +27,7 @@ class Point(NamedTuple):
     under: Array
     to_low: Array
     to_high: Array
+    gap: Array  # (B, 1)
     infeasibility: Array  # (B, 1)
     active: Array  # (B, 1)
     iteration: Array
@@ -31,78 +36,78 @@ class Point(NamedTuple):
 def interior_point(batch: Batch, tol: Array | None) -> Guess:
     """Solve from coef = 0, until the vertex stands out or the relative gap is under `tol`."""
     xp = batch.xp
-    w = xp.maximum(batch.w, PADDING_WEIGHT * largest(batch.w))
-    low = (batch.tau - 1) * w
+    y_unit, w_unit = batch.typical(batch.y), batch.typical(batch.w)
+    y, w = xp.clip(batch.y / y_unit, -RANGE, RANGE), xp.clip(batch.w / w_unit, 1 / RANGE, RANGE)
+    unit = Batch(*(part.astype(xp.float32) for part in (batch.columns, y, w, batch.tau)))
+    low = ((batch.tau - 1) * w).astype(xp.float32)
+    enough = (
+        2 * y.shape[-1] * RESOLVED * unit.typical(unit.w * unit.y) * 4 * unit.tau * (1 - unit.tau)
+    )
     point = while_loop(
         xp,
         lambda point: point.active.any() & (point.iteration < MAX_ITERATIONS),
-        lambda point: _iterate(batch, low, tol, point),
-        _centred_start(batch, w),
+        lambda point: _iterate(unit, low, enough, tol, point),
+        _centred_start(unit),
     )
-    return Guess(point.coef, low + point.to_low)
+    # The nearer bound gives the dual to more digits.
+    dual = xp.where(
+        point.to_low < point.to_high,
+        (batch.tau - 1) * w + point.to_low,
+        batch.tau * w - point.to_high,
+    )
+    return Guess(xp.where(xp.isfinite(point.coef), point.coef, 0) * y_unit, dual * w_unit)
 
 
-def _centred_start(batch: Batch, w: Array) -> Point:
+def _centred_start(batch: Batch) -> Point:
     """On the central path but for X'd = 0. Far rows start at their bounds, so outliers are free."""
     xp, resid = batch.xp, batch.y
-    mu = batch.typical(w * resid) * xp.sqrt(batch.tau * (1 - batch.tau))
-    width, half = mu / w, abs(resid) / 2
+    mu = FIRST_MU * xp.sqrt(batch.tau * (1 - batch.tau) + 1 / RANGE)
+    width, half = mu / batch.w, abs(resid) / 2
     smaller = width + width * (width / (xp.sqrt(half * half + width * width) + half))
     over, under = smaller + xp.maximum(resid, 0), smaller - xp.minimum(resid, 0)
-    coef = xp.zeros((len(mu), batch.columns.shape[1]))
-    return Point(coef, over, under, mu / under, mu / over, xp.ones_like(mu), mu > 0, xp.asarray(0))
+    coef, gap = xp.zeros((len(mu), batch.columns.shape[1]), mu.dtype), 2 * resid.shape[-1] * mu
+    return Point(
+        coef, over, under, mu / under, mu / over, gap, xp.ones_like(mu), mu > 0, xp.asarray(0)
+    )
 
 
-def _iterate(batch: Batch, low: Array, tol: Array | None, point: Point) -> Point:
+def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: Point) -> Point:
     xp = batch.xp
-    coef, over, under, to_low, to_high = point[:5]
-    pairs = 2 * over.shape[-1]
+    coef, over, under, to_low, to_high, gap = point[:6]
     resid, dual = over - under, low + to_low
-    per_low, per_high = 1 / to_low, 1 / to_high
-    curvature = 1 / (over * per_high + under * per_low)
+    curvature = 1 / (over / to_high + under / to_low)
     solve = gram_solver(batch.gram(curvature))
 
-    def newton(aim: Array) -> tuple[Array, Array]:
-        d_coef = solve(batch.column_sums(curvature * aim + dual))
-        return d_coef, curvature * (aim - batch.fitted(d_coef))
+    def newton(aim: Array) -> tuple[Array, Array, Array, Array]:
+        """The step in coef and dual, and the shares of its two rooms that the dual takes."""
+        d_coef = solve(batch.column_sums(curvature * aim + dual)) * point.active
+        d_dual = curvature * (aim - batch.fitted(d_coef))
+        return d_coef, d_dual, d_dual / to_high, d_dual / to_low
 
-    def length(fastest_shrink: Array) -> Array:
-        return TO_BOUNDARY / xp.maximum(largest(fastest_shrink), TO_BOUNDARY)
+    def length(shrinking: Array) -> Array:
+        return TO_BOUNDARY / xp.maximum(largest(shrinking), TO_BOUNDARY) * point.active
 
     # The predictor aims at mu = 0. How far it gets sets the corrector's aim.
-    _, d_dual = newton(resid)
-    rise, fall = d_dual * per_high, d_dual * per_low
-    d_over, d_under = over * (rise - 1), under * (-1 - fall)
-    dual_length, primal_length = (
-        length(xp.maximum(rise, -fall)),
-        length(1 + xp.maximum(fall, -rise)),
-    )
-    gap = total(over * to_high + under * to_low)
-    moved = dual_length * d_dual
-    predicted = total(
-        (over + primal_length * d_over) * (to_high - moved)
-        + (under + primal_length * d_under) * (to_low + moved)
-    )
-    mu = (predicted / gap) ** 3 * gap / pairs
+    _, d_dual, rise, fall = newton(resid)
+    reach = xp.minimum(length(xp.maximum(rise, -fall)), length(1 + xp.maximum(fall, -rise)))
+    mu = (1 - reach) ** 2 * xp.minimum(1 - reach, 0.5) * gap / (2 * over.shape[-1])
+    aim_over = mu / to_high + over * (rise - 1) * rise
+    aim_under = mu / to_low + under * (1 + fall) * fall
 
-    aim_over, aim_under = (mu + d_over * d_dual) * per_high, (mu - d_under * d_dual) * per_low
-    d_coef, d_dual = newton(resid - aim_over + aim_under)
-    rise, fall = d_dual * per_high, d_dual * per_low
+    d_coef, d_dual, rise, fall = newton(resid - aim_over + aim_under)
     d_over, d_under = aim_over + over * (rise - 1), aim_under - under * (1 + fall)
-    dual_length = length(xp.maximum(rise, -fall)) * point.active
-    primal_length = length(-xp.minimum(d_over / over, d_under / under)) * point.active
-
+    dual_length = length(xp.maximum(rise, -fall))
+    primal_length = length(-xp.minimum(d_over / over, d_under / under))
     moved = dual_length * d_dual
     over, under = over + primal_length * d_over, under + primal_length * d_under
     to_low, to_high = to_low + moved, to_high - moved
+
+    gap = total(over * to_high + under * to_low)
     infeasibility = point.infeasibility * (1 - dual_length)
-    gap, resid = total(over * to_high + under * to_low), over - under
-    enough = pairs * RESOLVED * batch.typical(batch.w * resid)
-    enough = xp.maximum(
-        enough, 1e-14 * total(batch.w * xp.minimum(abs(batch.y), batch.typical(batch.y)))
-    )
     if tol is not None:
-        enough = xp.maximum(enough, tol * total(batch.losses(resid)))
-    active = point.active & ((gap > enough) | (infeasibility > FEASIBLE))
+        enough = xp.maximum(enough, tol * total(batch.losses(over - under)))
+    active = point.active & ((gap > enough) | (infeasibility > FEASIBLE)) & (gap > enough / 1e4)
     coef = coef + primal_length * d_coef
-    return Point(coef, over, under, to_low, to_high, infeasibility, active, point.iteration + 1)
+    return Point(
+        coef, over, under, to_low, to_high, gap, infeasibility, active, point.iteration + 1
+    )

@@ -6,7 +6,7 @@ and (tau - 1) w <= d <= tau w. Rows of weight 0 are padding.
 
 from typing import Any, NamedTuple
 
-from qrscale.backend.primitives import TINY, Array, apply, namespace, pick
+from qrscale.backend.primitives import Array, apply, namespace, pick
 
 
 def total(values: Array) -> Array:
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
 
     def fitted(self, coef: Array) -> Array:
         """X coef: (B, p) to (B, m)."""
-        return coef @ self.columns[0] if self.shared else apply(self.columns.mT, coef)
+        return coef @ self.columns[0] if self.shared else (coef[:, None] @ self.columns)[:, 0]
 
     def column_sums(self, values: Array) -> Array:
         """X' values: (B, m) to (B, p)."""
@@ -64,7 +64,8 @@ class Batch(NamedTuple):
         """The size (B, 1) of most rows' values: a power mean, which outliers hardly move."""
         xp, live = self.xp, self.w > 0
         roots = xp.sqrt(xp.sqrt(abs(values))) * live
-        return (total(roots) / xp.maximum(total(live), 1)) ** 4 + TINY**0.5
+        size = (total(roots) / xp.maximum(total(live.astype(roots.dtype)), 1)) ** 4
+        return xp.where(size > 0, size, 1)
 
 
 class Guess(NamedTuple):

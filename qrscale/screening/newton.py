@@ -18,10 +18,11 @@ from qrscale.screening.table import Members, Table
 
 MAX_SWEEPS = 8
 HESSIAN_ROWS_PER_COLUMN = 60
-STEP_COVER = 0.9  # the next zone beside the last step: four times the error that a step leaves
-NOISE_COVER = 3.0  # smoothing over c rows displaces the plane by less than this * sqrt(p c) rows
-LONGEST_STEP = 2.0  # in widths: the Hessian says nothing about rows far outside the zone
+STEP_COVER = 0.28  # the next zone beside the last step, for the error that a step leaves
+NOISE_COVER = 3.5  # smoothing over c rows displaces the plane by less than this * sqrt(p c) rows
+LONGEST_STEP = 3.0  # in widths: the Hessian says nothing about rows far outside the zone
 FASTEST_SHRINK = 16
+RIDGE = 0.1  # beside the score: it bounds the step along directions that no near row spans
 # Solving a row costs as much as sweeping this many, for one member or for members that share it.
 SWEPT_PER_SOLVED_ALONE = 80
 SWEPT_PER_SOLVED_SHARED = 250
@@ -64,15 +65,11 @@ def _newton_step(table: Table, pilot: Pilot, members: Members, zones: Zones) -> 
     wanted = min(HESSIAN_ROWS_PER_COLUMN * rank, 25 * rank + 1000)
     rate = np.where(zones.rows > wanted, wanted / zones.rows, 2.0).astype(np.float32)
     sums, near = table.sweep(passes.smoothed_sums, members, zones.coef, zones.width, rate)
-    score = (members.tau[:, None] - 0.5) * table.totals(members) + sums / 2
-    if members.pull is not None:
-        score += members.pull
+    score = table.score(members, sums)
     step, rows = _steps(table, members, near, rate, score @ table.whitener, zones.width)
-    length = np.linalg.norm(step, axis=1) + TINY  # in widths
-    coef = (
-        zones.coef
-        + (step * (zones.width * np.minimum(1, LONGEST_STEP / length))[:, None]) @ table.whitener.T
-    )
+    step = step @ table.whitener.T
+    length = pilot.largest_move(step) + TINY  # in widths
+    coef = zones.coef + step * (zones.width * np.minimum(1, LONGEST_STEP / length))[:, None]
     rows = np.maximum(rows, 1)
     fewest = np.maximum(NOISE_COVER * np.sqrt(rank * rows), least_band(rank))
     factor = np.clip(np.maximum(STEP_COVER * length, fewest / rows), 1 / FASTEST_SHRINK, 2)
@@ -105,6 +102,5 @@ def _steps(
 def _newton_direction(X: Array, curvature: Array, whitener: Array, score: Array) -> Array:
     xp = namespace(score)
     hessian = Batch(whitener.T @ X.mT, None, None, score).gram(curvature)
-    # Where no near row spans a direction, this ridge keeps the step along it within reason.
-    ridge = xp.linalg.norm(score, axis=-1, keepdims=True) / (20 * LONGEST_STEP)
+    ridge = RIDGE * xp.linalg.norm(score, axis=-1, keepdims=True)
     return gram_solver(hessian, ridge)(score)

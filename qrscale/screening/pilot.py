@@ -7,13 +7,13 @@ from qrscale.direct import Solver, Task
 from qrscale.screening.table import Members, Table
 
 ROWS_PER_COLUMN = 20
-MAX_LEAST_ROWS = 2048
+USUAL_ROWS = 1536  # fewer save no time, and on long tables more save a sweep
 PILOT_TOL = 1e-2  # the sample's own error is larger than what this leaves
 ANCHORS = 9  # a finer grid of quantiles is interpolated between this many
 
 
 def pilot_rows(n: int, rank: int) -> int:
-    return max(ROWS_PER_COLUMN * rank, min(n // 8, MAX_LEAST_ROWS))
+    return max(ROWS_PER_COLUMN * rank, min(n // 8, USUAL_ROWS), n // 64)
 
 
 class Pilot:
@@ -51,6 +51,10 @@ class Pilot:
 
     def distances(self, members: Members, coef: np.ndarray) -> np.ndarray:
         return abs(self.residuals(members, coef)) / self.table.survey.reach[self.index]
+
+    def largest_move(self, step: np.ndarray) -> np.ndarray:
+        """The most that a change of coefficients moves any row, for its reach."""
+        return (abs(step @ self.X.T) / self.table.survey.reach[self.index]).max(-1)
 
     def width_holding(self, members: Members, coef: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The width of the zone around each plane that holds about so many of the table's rows."""

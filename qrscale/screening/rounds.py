@@ -4,15 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrscale.direct import Ragged, Solution, Solver, Task
+from qrscale.direct import Solution, Solver, Task
+from qrscale.direct.kernel import store
 from qrscale.screening import passes
+from qrscale.screening.band import Band, solve_band
 from qrscale.screening.newton import Zones, least_band, narrow
 from qrscale.screening.pilot import Pilot, pilot_rows
 from qrscale.screening.table import Members, Table
 
 WIDEST_BAND = 0.4  # a band with a larger share of the rows saves nothing
 WIDENING = 3
-REPAIRS = 4  # times that stray rows join a band before it is widened instead
 FIRST_ZONE = 3.5  # in standard errors of the pilot
 LEAST_SCREENED = 2**12  # rows times members, under which screening costs more than it saves
 
@@ -22,13 +23,6 @@ class Start(NamedTuple):
 
     coef: np.ndarray  # (B, p)
     rows: float  # about how many lie in a zone that holds a solution
-
-
-class Band(NamedTuple):
-    """The rows in doubt, and the sum of w x side over all the others."""
-
-    rows: Ragged
-    outer: np.ndarray  # (B, p)
 
 
 def solve_table(
@@ -97,88 +91,24 @@ def _solve_zones(
     while len(waiting):
         whole = ~(zones.rows <= WIDEST_BAND * table.n)
         if whole.any():
-            part = _solve_whole(table, members.take(waiting[whole]), solver, tol, zones.coef[whole])
-            _store(solution, waiting[whole], part)
+            few = solver.for_stragglers(np.full(whole.sum(), table.n), table.p)
+            part = _solve_whole(table, members.take(waiting[whole]), few, tol, zones.coef[whole])
+            store(solution, waiting[whole], part)
         waiting, zones = waiting[~whole], zones.take(~whole)
         if not len(waiting):
             break
         some = members.take(waiting)
         outer, rows = table.sweep(passes.outer_sums, some, zones.coef, zones.width)
-        part = _solve_band(table, pilot, some, solver, tol, zones.coef, Band(rows, outer))
-        _store(solution, waiting, part)
+        allowed = None if tol is None else tol * pilot.objective(some, zones.coef)
+        band = Band(some, zones.coef, rows, outer, allowed)
+        again = len(waiting) < count
+        part = solve_band(
+            table, band, solver.for_stragglers(rows.sizes, table.p) if again else solver, tol
+        )
+        store(solution, waiting, part)
         failed = np.isinf(part.gap)
         wider = WIDENING * np.maximum(rows.sizes, zones.rows)[failed]
         waiting, zones = waiting[failed], zones.take(failed)
         if len(waiting):
             zones = _zones_holding(pilot, some.take(failed), zones.coef, wider, 2 * zones.width)
-    return solution
-
-
-def _store(solution: Solution, index: np.ndarray, part: Solution) -> None:
-    for field, values in zip(solution, part, strict=True):
-        field[index] = values
-
-
-def _solve_band(
-    table: Table,
-    pilot: Pilot,
-    members: Members,
-    solver: Solver,
-    tol: float | None,
-    centre: np.ndarray,
-    band: Band,
-    repairs: int = REPAIRS,
-) -> Solution:
-    """Solve with the outer rows held to their sides, then check that they kept to them.
-
-    A member that is not proven comes back with an infinite gap.
-    """
-    # Half of the allowed gap is for the band, and half for rows that stray.
-    allowed = None if tol is None else tol / 2 * pilot.objective(members, centre)
-
-    def task(some: np.ndarray, rows: int) -> Task:
-        part = members.take(some)
-        task = table.task(part, *band.rows.padded(some, rows - 1))
-        inner = np.asarray(task.w[:, None] @ task.X)[:, 0]
-        pull = (part.tau[:, None] - 0.5) * (table.totals(part) - inner) + band.outer[some] / 2
-        task = task._replace(
-            start=centre[some], pull=pull if part.pull is None else pull + part.pull
-        )
-        if allowed is None:
-            return task
-        resid = task.y - np.asarray(task.X @ task.start[..., None])[..., 0]
-        return task._replace(tol=np.minimum(allowed[some] / (task.w * abs(resid)).sum(-1), 0.5))
-
-    solution = solver.solve(task, np.maximum(band.rows.sizes, table.rank) + 1, table.p)
-    solved = np.flatnonzero(np.isfinite(solution.gap))
-    if not len(solved):
-        return solution
-    some = members.take(solved)
-    sums, changed = table.sweep(passes.certificate, some, centre[solved], solution.coef[solved])
-    objective = some.tau * sums[:, 0] + (1 - some.tau) * sums[:, 1]
-    gap = solution.gap[solved] * solution.objective[solved]
-    solution.objective[solved] = objective
-    solution.gap[solved] = np.where(gap > 0, gap / objective, 0)
-
-    again, rows, outer = [], [], []
-    for place, member in enumerate(solved):
-        strays = np.setdiff1d(changed.part(place), band.rows.part(member), assume_unique=True)
-        if not len(strays) and (solution.exact[member] or solution.gap[member] <= tol):
-            continue
-        solution.exact[member] = solution.unique[member] = False
-        X, y, w = (np.asarray(a[0]) for a in table.take(members.variant[[member]], strays[None]))
-        solution.gap[member] += w @ abs(y - X @ solution.coef[member]) / objective[place]
-        if tol is not None and solution.gap[member] <= tol:
-            continue
-        solution.gap[member] = np.inf
-        if repairs and 0 < len(strays) <= len(band.rows.part(member)):
-            again.append(member)
-            rows.append(np.concatenate([band.rows.part(member), strays]))
-            outer.append(band.outer[member] - w * np.sign(y - X @ centre[member]) @ X)
-    if again:
-        band = Band(Ragged.of(rows), np.array(outer))
-        part = _solve_band(
-            table, pilot, members.take(again), solver, tol, centre[again], band, repairs - 1
-        )
-        _store(solution, np.array(again), part)
     return solution

@@ -104,20 +104,27 @@ class Table:
         return Survey(reach, priority, importance, sum(part[1] for part in parts))
 
     def sweep(
-        self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray
+        self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray, most: Any = np.inf
     ) -> tuple[np.ndarray, Ragged]:
-        """One pass for all members: the kernel's sums, and the rows that it marks for each."""
-        backend, count = self.backend, len(members.tau)
+        """One pass for all members: the kernel's sums, and the rows that it marks for each.
+
+        Once a member has more than `most` marks, its further ones may be left out.
+        """
+        backend, blocks, count = self.backend, self._blocks, len(members.tau)
         filled = np.minimum(np.arange(backend.padded(count, steps=4)), count - 1)
         arguments = [array[filled] for array in (members.variant, *arrays)]
+        room = np.full(len(filled), -1.0)
+        room[:count] = most
 
         def work(number: int) -> tuple[np.ndarray, np.ndarray]:
-            sums, mask = backend.run(kernel, self._blocks[number], *arguments)
+            sums, mask = backend.run(kernel, blocks[number], *arguments)
             member, row = np.divmod(backend.true_positions(mask), mask.shape[1])
             row += number * self.block_rows
-            return backend.to_host(sums), (member * self.n + row)[(member < count) & (row < self.n)]
+            wanted = (room[member] >= 0) & (row < self.n)
+            room[:] -= np.bincount(member[wanted], minlength=len(room))
+            return backend.to_host(sums), (member * self.n + row)[wanted]
 
-        parts = backend.map(work, range(len(self._blocks)), "screening")
+        parts = backend.map(work, range(len(blocks)), "screening")
         marks = np.sort(np.concatenate([part[1] for part in parts]))
         bounds = np.searchsorted(marks, np.arange(count + 1) * self.n)
         return np.sum([part[0] for part in parts], 0)[:count], Ragged(marks % self.n, bounds)
@@ -136,5 +143,8 @@ class Table:
         X, y, w = self.take(members.variant, index)
         return Task(X, y, w * scale, members.tau, self.whitener[None], pull=members.pull)
 
-    def totals(self, members: Members) -> np.ndarray:
-        return of_members(self.survey.totals, members.variant)
+    def score(self, members: Members, sides: np.ndarray, without: Any = 0.0) -> np.ndarray:
+        """The loss's downhill gradient, from the sum of w x side and less some rows' sum of w x."""
+        totals = of_members(self.survey.totals, members.variant) - without
+        score = (members.tau[:, None] - 0.5) * totals + sides / 2
+        return score if members.pull is None else score + members.pull

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import Array, apply, pick, repeat
+from qrscale.backend.primitives import Array, apply, argmax, pick, repeat
 from qrscale.problem.batch import Batch
 
 # A row is independent of the chosen ones if this share of its squared length lies outside them.
@@ -32,8 +32,11 @@ def nearest_vertex(batch: Batch, resid: Array, lengths: Array) -> tuple[Array, A
     slots = xp.arange(p)
 
     def meet_row(slot: Array, walk: Walk) -> Walk:
-        closeness = (walk.outside > dependent) * walk.outside / (abs(walk.resid) + near) ** 2
-        row = closeness.argmax(-1)[:, None]
+        closeness = (
+            xp.where(walk.outside > dependent, walk.outside, 0)
+            * (near / (abs(walk.resid) + near)) ** 2
+        )
+        row = argmax(closeness)
         found = pick(closeness, row) > 0
         move = apply(walk.free, batch.rows(row)[:, 0])
         size = xp.where(found, xp.sqrt((move * move).sum(-1, keepdims=True)), 1)

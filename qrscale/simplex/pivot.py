@@ -7,7 +7,7 @@ the vertex is optimal if they are within their bounds.
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import EPS, Array, apply, first_reaching, pick, while_loop
+from qrscale.backend.primitives import EPS, Array, apply, argmax, first_reaching, pick, while_loop
 from qrscale.problem.batch import Batch, total
 
 DUAL_ROUNDINGS = 8  # the violation that rounding alone may cause
@@ -94,7 +94,7 @@ def long_step(batch: Batch, box: Box, descent: Descent) -> Descent:
     when = vertex.distance / xp.where(ahead, speed, 1)
     step = first_reaching(when, gain, abs(change))
     met = ahead & (when == step)
-    row = (gain * met).argmax(-1)[:, None]
+    row = argmax(gain * met)
     moving = pick(met, row)
     step = step * moving
     entering = (xp.arange(when.shape[-1]) == row) & moving

@@ -1,0 +1,76 @@
+"""Solve with the rows outside a band held to their sides, then check that they kept to them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrscale.direct import Ragged, Solution, Solver, Task
+from qrscale.direct.kernel import store
+from qrscale.screening import passes
+from qrscale.screening.table import Members, Table
+
+REPAIRS = 4  # times that stray rows join a band before it is given up
+# A solution within its band gains less than this many times the band's sum of w |r|.
+LEASH = 6.0
+
+
+class Band(NamedTuple):
+    members: Members
+    centre: np.ndarray  # (B, p) the planes that gave the outer rows their sides
+    rows: Ragged  # those in doubt
+    outer: np.ndarray  # (B, p) the sum of w x side over all the others
+    allowed: np.ndarray | None  # (B,) about the absolute gap that the tolerance allows
+
+
+def solve_band(
+    table: Table, band: Band, solver: Solver, tol: float | None, repairs: int = REPAIRS
+) -> Solution:
+    """A member that is not proven on all rows comes back with an infinite gap."""
+    members, sizes = band.members, band.rows.sizes
+    inner = solver.solve(
+        lambda some, rows: _task(table, band, some, rows),
+        np.maximum(sizes, table.rank) + 1,
+        table.p,
+    )
+    sums, changed = table.sweep(
+        passes.certificate, members, band.centre, inner.coef, most=2 * sizes
+    )
+    objective = members.tau * sums[:, 0] + (1 - members.tau) * sums[:, 1]
+    strays = changed.without(band.rows)
+    complete = changed.sizes <= 2 * sizes
+    gap = np.where(np.isfinite(inner.gap) & complete, inner.gap * inner.objective, np.inf)
+    straying = np.flatnonzero(complete & (strays.sizes > 0))
+    outer = band.outer.copy()
+    for member in straying:
+        taken = table.take(members.variant[[member]], strays.part(member)[None])
+        X, y, w = (np.asarray(part[0]) for part in taken)
+        gap[member] += w @ abs(y - X @ inner.coef[member])
+        outer[member] -= w * np.sign(y - X @ band.centre[member]) @ X
+    gap = np.where(gap == 0, 0, gap / objective)
+    exact = inner.exact & complete & (strays.sizes == 0)
+    proven = exact if tol is None else exact | (gap <= tol)
+    solution = Solution(
+        inner.coef, objective, np.where(proven, gap, np.inf), exact, inner.unique & exact
+    )
+    again = straying[~proven[straying]]
+    if repairs and len(again):
+        rows = Ragged.of([np.sort(np.append(band.rows.part(b), strays.part(b))) for b in again])
+        allowed = None if band.allowed is None else band.allowed[again]
+        wider = Band(members.take(again), band.centre[again], rows, outer[again], allowed)
+        few = solver.for_stragglers(rows.sizes, table.p)
+        store(solution, again, solve_band(table, wider, few, tol, repairs - 1))
+    return solution
+
+
+def _task(table: Table, band: Band, some: Any, rows: int) -> Task:
+    members = band.members.take(some)
+    task = table.task(members, *band.rows.padded(some, rows - 1))  # the pull takes the last row
+    inner = np.asarray(task.w[:, None] @ task.X)[:, 0]
+    pull = table.score(members, band.outer[some], without=inner)
+    task = task._replace(start=band.centre[some], pull=pull, leash=LEASH)
+    if band.allowed is None:
+        return task
+    # Half of the allowed gap is for the band, and half for rows that stray.
+    resid = task.y - np.asarray(task.X @ task.start[..., None])[..., 0]
+    losses = task.w * resid * (members.tau[:, None] - (resid < 0))
+    return task._replace(tol=np.minimum(band.allowed[some] / 2 / losses.sum(-1), 0.5))
