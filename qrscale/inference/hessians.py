@@ -80,7 +80,7 @@ def guarded(rows: Rows, h: np.ndarray) -> Guarded:
     hessian = 2 * h[:, None, None] * rows.grams(weigh, len(h))
     for t in np.flatnonzero(heaped):
         across_heap = halved_to_fit(rows.tau[t], max(h[t], tied[t] / rows.n / 2))
-        hessian[t] = gaussian_at(rows, t, across_heap)
+        hessian[t] = gaussian_at(rows, t, across_heap, 1.0)
     return Guarded(hessian, heaped, mean / (2 * h))
 
 
@@ -112,19 +112,22 @@ def is_heap(rows: Rows, tied: np.ndarray, h: np.ndarray) -> np.ndarray:
 
 def gaussian(rows: Rows, h: np.ndarray) -> np.ndarray:
     """Powell's kernel estimate, on the weighted residuals."""
-    return np.array([gaussian_at(rows, t, h) for t, h in enumerate(halved_to_fit(rows.tau, h))])
+    h = halved_to_fit(rows.tau, h)
+    return np.array([gaussian_at(rows, t, h[t], rows.scale) for t in range(len(h))])
 
 
-def gaussian_at(rows: Rows, t: int, h: float | np.ndarray) -> np.ndarray:
-    residuals = rows.scale * rows.residuals(t)
+def gaussian_at(
+    rows: Rows, t: int, h: float | np.ndarray, stretch: float | np.ndarray
+) -> np.ndarray:
+    residuals = stretch * rows.residuals(t)
     centred = residuals - np.average(residuals, weights=rows.count)
     sd = np.sqrt(np.sum(rows.count * centred**2) / (rows.n - 1))
     lower, upper = rows.quantiles(residuals, [0.25, 0.75])
     scale = min(sd, (upper - lower) / IQR_PER_SD) or sd
     width = kernel_width(rows, t, h, scale)
     distance = np.minimum(abs(residuals) / width, KERNEL_REACH)
-    density = np.exp(-(distance**2) / 2) / (np.sqrt(2 * np.pi) * width)
-    return gram(rows, rows.weight * rows.scale * density)
+    weights = rows.weight * stretch * np.exp(-(distance**2) / 2) / (np.sqrt(2 * np.pi) * width)
+    return rows.grams(lambda part, Z: weights[None, part], 1)[0]
 
 
 def uniform(rows: Rows, h: np.ndarray) -> np.ndarray:
@@ -144,7 +147,3 @@ def kernel_width(rows: Rows, t: int, h: float | np.ndarray, scale: float) -> flo
     from scipy.special import ndtri
 
     return scale * (ndtri(rows.tau[t] + h) - ndtri(rows.tau[t] - h)) if scale > 0 else np.nan
-
-
-def gram(rows: Rows, weights: np.ndarray) -> np.ndarray:
-    return rows.grams(lambda part, Z: weights[None, part], 1)[0]

@@ -6,12 +6,16 @@ import numpy as np
 
 from qrscale.inference import hessians
 from qrscale.inference.covariance import Covariance, bridge
-from qrscale.inference.density import bandwidth
+from qrscale.inference.density import bandwidth, halved_to_fit
 from qrscale.inference.rows import Rows
 
 SINGULAR = 1e-12  # least eigenvalue over the greatest; in whitened columns that is rounding
 # Heteroskedasticity seldom multiplies an error by more; a gap between a few rows often does.
 ERRATIC = 6
+# A density from m rows gives an intercept's variance m / 2 degrees of freedom and a slope's fewer.
+# With these, bands cover as they should in benchmarks/coverage.py.
+ROWS_PER_DF = 4
+LEAST_DF = 10
 
 
 class Sandwich(NamedTuple):
@@ -35,11 +39,14 @@ def sandwich(rows: Rows, se: str | None, rule: str, clusters: np.ndarray | None)
     common = np.outer(sparsity, np.linalg.norm(rows.basis @ rows.meat_root, axis=-1))
     erratic = np.linalg.norm(factor, axis=-1) > ERRATIC * common
     if clusters is None:
+        count = None
         coupling = weighted_bridge(rows) if se is None and rows.sampled else bridge(rows.tau)
-        return Sandwich(Covariance(factor, coupling), heaped, erratic)
-    factor = bread @ cluster_scores(rows, clusters)
-    covariance = Covariance(factor, np.ones((len(h), len(h))), int(clusters.max()) + 1)
-    return Sandwich(covariance, heaped, erratic)
+    else:
+        count, factor = int(clusters.max()) + 1, bread @ cluster_scores(rows, clusters)
+        coupling = np.full((len(h), len(h)), count / (count - 1) if se is None else 1.0)
+    window = 2 * rows.n * halved_to_fit(rows.tau, h)[:, None]
+    density_df = np.maximum(window / ROWS_PER_DF, LEAST_DF)
+    return Sandwich(Covariance(factor, coupling, count, density_df), heaped, erratic)
 
 
 def inverse(hessian: np.ndarray) -> np.ndarray:

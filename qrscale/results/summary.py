@@ -117,7 +117,9 @@ class Summary:
         level = self.level if level is None else level
         checks.require_level(level)
         pointwise = ndtr(self.require_covariance("a band").largest_deviation(level))
-        critical = stdtrit(self.df, np.maximum(pointwise, (1 + level) / 2))
+        # A maximum finds the quantile whose error is most underestimated, so that noise counts.
+        df = 1 / (1 / self.df + 1 / self.covariance.density_df)
+        critical = stdtrit(df, np.maximum(pointwise, (1 + level) / 2))
         reach = as_coef(self.fit, critical * self.covariance.se)
         return Interval(self.coef - reach, self.coef + reach)
 
