@@ -87,16 +87,17 @@ def guarded(rows: Rows, h: np.ndarray) -> Guarded:
 def ties(rows: Rows, spread: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     """(k,) counts of the rows on each plane, and of those where `spread` vanishes too."""
     k = len(rows.tau)
-    tied, pinned = np.zeros(k), np.zeros(k)
-    for part in rows.chunks(k + rows.p):
+
+    def counts(part: slice) -> np.ndarray:
         X, residuals = rows.X[part], rows.coef @ rows.X[part].T
         residuals -= rows.y[part]
         on_plane = np.abs(residuals, out=residuals) <= rows.zero[:, None]
         t, i = np.divmod(np.flatnonzero(on_plane), len(X))
         count = rows.count[part][i]
-        tied += np.bincount(t, count, k)
-        if spread is not None:
-            pinned += np.bincount(t, count * (abs(np.vecdot(X[i], spread[t])) <= rows.zero[t]), k)
+        flat = spread is not None and abs(np.vecdot(X[i], spread[t])) <= rows.zero[t]
+        return np.stack([np.bincount(t, count, k), np.bincount(t, count * flat, k)])
+
+    tied, pinned = rows.total(counts, k + rows.p)
     return tied, pinned
 
 

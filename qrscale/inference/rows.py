@@ -5,11 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from qrscale.backend.runner import MAX_THREADS, Backend
 from qrscale.inference.estimate import Estimate
 from qrscale.problem.sample import Sample
 
 CHUNK_CELLS = 2**18  # temporaries of 2 MB stay in the cache
 CHUNK_ROWS_AT_LEAST = 256  # shorter matrix products run far below full speed
+CHUNKS_WORTH_A_THREAD = 4
 PROBE_ROWS = 512  # enough to tell an order of magnitude
 # A residual is zero if it is this small beside the spread of y, or beside the terms that cancel.
 ZERO_BESIDE_SPREAD = 1e-10
@@ -59,16 +61,20 @@ class Rows:
     @cached_property
     def basis(self) -> np.ndarray:
         """(p, p), such that the sum of weight·zz' is the identity."""
-        sizes = abs(probe(self.X)).max(axis=0)
-        basis = np.diag(1 / np.where(sizes > 0, sizes, 1))  # so that squares cannot overflow
+
+        def first_gram(part: slice) -> np.ndarray:
+            X = self.X[part]
+            return (X.T * self.weight[part] if self.sampled or self.repeated else X.T) @ X
+
+        basis, gram = np.eye(self.p), self.total(first_gram, self.p)
         for _ in range(WHITENING_ROUNDS):
-            gram = self.grams(lambda part, Z: self.weight[None, part], 1, basis)[0]
             norms = np.sqrt(gram.diagonal())
             values, vectors = np.linalg.eigh(gram / norms / norms[:, None])
             floor = values[-1] * np.finfo(float).eps
             basis = basis / norms @ vectors / np.sqrt(np.maximum(values, floor))
             if values[0] * TRUSTED_CONDITION > values[-1]:
                 break
+            gram = self.grams(lambda part, Z: self.weight[None, part], 1, basis)[0]
         return basis
 
     @cached_property
@@ -97,6 +103,13 @@ class Rows:
         size = max(CHUNK_ROWS_AT_LEAST, CHUNK_CELLS // cells_per_row)
         return (slice(start, start + size) for start in range(0, len(self.y), size))
 
+    def total(self, term: Callable[[slice], np.ndarray], cells_per_row: int) -> np.ndarray:
+        """The sum of term(chunk) over all chunks."""
+        parts = list(self.chunks(cells_per_row))
+        count = min(MAX_THREADS, -(-len(parts) // CHUNKS_WORTH_A_THREAD))
+        shares = [parts[start::count] for start in range(count)]
+        return np.sum(Backend(False).map(lambda some: sum(map(term, some)), shares, ""), axis=0)
+
     def grams(
         self,
         weigh: Callable[[slice, np.ndarray], np.ndarray],
@@ -105,18 +118,19 @@ class Rows:
     ) -> np.ndarray:
         """(k, p, p) sums of f·zz', where weigh(chunk, Z) gives f (k, rows) for Z (p, rows)."""
         p, basis = self.p, self.basis if basis is None else basis
-        if 2 * k <= p:
-            total = np.zeros((k * p, p))
-            for part in self.chunks(k * p):
-                Z = basis.T @ self.X[part].T
-                total += (weigh(part, Z)[:, None] * Z).reshape(k * p, -1) @ Z.T
-            return total.reshape(k, p, p)
-        # Many quantiles share the products of pairs of columns.
-        i, j = np.triu_indices(p)
-        upper, total = np.zeros((k, len(i))), np.empty((k, p, p))
-        for part in self.chunks(len(i) + k):
+
+        def one_by_one(part: slice) -> np.ndarray:
             Z = basis.T @ self.X[part].T
-            upper += weigh(part, Z) @ np.concatenate([Z[c] * Z[c:] for c in range(p)]).T
+            return (weigh(part, Z)[:, None] * Z).reshape(k * p, -1) @ Z.T
+
+        def by_pairs_of_columns(part: slice) -> np.ndarray:
+            Z = basis.T @ self.X[part].T
+            return weigh(part, Z) @ np.concatenate([Z[c] * Z[c:] for c in range(p)]).T
+
+        if 2 * k <= p:
+            return self.total(one_by_one, (k + 2) * p).reshape(k, p, p)
+        (i, j), total = np.triu_indices(p), np.empty((k, p, p))
+        upper = self.total(by_pairs_of_columns, len(i) + k)  # which many quantiles share
         total[:, i, j] = total[:, j, i] = upper
         return total
 

@@ -58,12 +58,13 @@ def inverse(hessian: np.ndarray) -> np.ndarray:
 
 def weighted_bridge(rows: Rows) -> np.ndarray:
     """`bridge` for sampling weights that may be heavier on one side of the fit than the other."""
-    below, on = np.zeros((2, 2, len(rows.tau)))  # each summed by weight and by squared weight
-    for part in rows.chunks(len(rows.tau) + rows.p):
+
+    def sums(part: slice) -> np.ndarray:
         residuals = rows.y[part, None] - rows.X[part] @ rows.coef.T
         powers = np.stack([rows.scale[part], rows.scale[part] ** 2])
-        below += powers @ (residuals < -rows.zero)
-        on += powers @ (abs(residuals) <= rows.zero)
+        return powers @ np.stack([residuals < -rows.zero, abs(residuals) <= rows.zero])
+
+    below, on = rows.total(sums, len(rows.tau) + rows.p)  # each by weight and by squared weight
     # Rows on the plane count as below it just so far that a share tau of the weight is below.
     fraction = np.clip((rows.tau * rows.n - below[0]) / np.where(on[0] > 0, on[0], 1), 0, 1)
     share = (below[1] + fraction * on[1]) / (rows.scale @ rows.scale)
