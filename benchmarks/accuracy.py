@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from benchmarks import report
 from benchmarks.timing import PYTHON, Contest, Peers, Timing, Worker, best_of_each, contest_on
@@ -56,6 +57,8 @@ def draw_trade_offs(contests: dict[str, Contest]) -> Figure:
             axes.plot(*points([peer]), marker, color="0.35", label=peer.name)
         n, p = contest.task.X.shape
         axes.set(xscale="log", yscale="log", xlabel="seconds", title=f"{title}: {n:,} × {p}")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("relative error of the objective")
     entries = {line.get_label(): line for axes in panels for line in axes.lines}

@@ -171,7 +171,8 @@ def survey(name: str, peers: Peers, options: dict) -> tuple[float, str]:
         ours.failure or duration(ours.seconds) + ("" if ours.proven else " unproven"),
         flagged("over " * timed_out + report.ratio(speedup), missed),
         flagged(report.error(error), error > EXACT),
-        report.gigabytes(ours.peak_bytes),
+        # The command runs in a child of the process whose memory is read.
+        report.gigabytes(np.nan if contest.task.call == "command" else ours.peak_bytes),
     )
 
 

@@ -14,7 +14,7 @@ every_solver = pytest.mark.parametrize(("method", "backend"), runs(on_numpy))
 
 
 def example(name):
-    return pd.read_csv(next(EXAMPLES.rglob(f"{name}.csv")))
+    return pd.read_csv(EXAMPLES / f"{name}.csv")
 
 
 @every_solver
