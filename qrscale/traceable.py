@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from qrscale.backend import Array, Backend, namespace
 from qrscale.backend.primitives import EPS, apply, invert, pick, repeat
@@ -154,7 +155,17 @@ def _in_float64(function: Callable[[Problem], tuple[Array, ...]], problem: Probl
             parts = function(Problem(*(np.asarray(part).astype(float) for part in problem)))
             return tuple(part.astype(like.dtype) for part, like in zip(parts, shapes, strict=True))
 
-    return jax.pure_callback(on_host, shapes, problem)
+    def in_place(_: Any, outputs: tuple[Any, ...], problem: Problem) -> None:
+        for output, part in zip(outputs, on_host(problem), strict=True):
+            np.asarray(output)[...] = part
+
+    # On a CPU, pure_callback queues a copy of its inputs for the very threads that callbacks
+    # occupy, so concurrent calls can deadlock.
+    return jax.lax.platform_dependent(
+        problem,
+        cpu=buffer_callback(in_place, shapes),
+        default=partial(jax.pure_callback, on_host, shapes),
+    )
 
 
 # The float64 work, on JAX or NumPy arrays

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import qrscale
+from tests.test_hard_cases import CASES, load
 
 N, P = 101, 3
 TAU = np.array([0.7, 0.3])
@@ -135,34 +136,48 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore:dropped as collinear")
-def test_hard_cases_are_solved_unless_collinear(shared):
+@pytest.mark.parametrize("name", CASES)
+def test_hard_cases_are_solved_unless_collinear(shared, name):
+    case, problem = load(shared, name)
     with jax.enable_x64(True):
-        for path in sorted((shared / "hard_cases").glob("*.npz")):
-            case = np.load(path)
-            X, y, w, tau = case["X"], case["y"], case.get("weights"), np.array([0.25, 0.5])
-            fit = qrscale.fit(X, y, tau, w)
-            coef = np.asarray(qrscale.solve(X, y, tau, w))
-            if fit.rank < X.shape[1]:
-                assert np.isnan(coef).all(), path.stem
-                continue
-            resid = y[:, None] - X @ coef.T
-            w = np.ones(len(y)) if w is None else w
-            rounding = 1e-14 * w @ (abs(X) @ abs(coef.T))
-            loss = w @ (resid * (tau - (resid < 0)))
-            assert (loss <= fit.objective * (1 + 1e-9) + rounding).all(), path.stem
+        coef = np.asarray(qrscale.solve(case["X"], case["y"], case["tau"], case.get("weights")))
+    if case["rank"] < case["X"].shape[1]:
+        assert np.isnan(coef).all()
+    else:
+        assert np.isfinite(coef).all()
+        excess = np.array([*map(problem.loss, coef, case["tau"])]) - case["minimum"]
+        assert (excess <= case["tolerance"]).all()
 
 
-LARGE_BATCHES = """
+# Both hang only at sizes like these, so they run apart, under a time limit.
+SETUP = """
 import jax, numpy as np, qrscale
-jax.config.update("jax_enable_x64", True)
+from concurrent.futures import ThreadPoolExecutor
 rng = np.random.default_rng(0)
+"""
+BATCHES = """
+jax.config.update("jax_enable_x64", True)
 X, y = rng.normal(size=(512, 45, 20)), rng.normal(size=(512, 45))
-total = lambda y: sum(jax.vmap(qrscale.solve)(X + shift, y).sum() for shift in range(4))
-assert np.isfinite(jax.jit(jax.grad(total))(y)).all()
+total = lambda X, y: sum(jax.vmap(qrscale.solve)(X + shift, y).sum() for shift in range(4))
+assert np.isfinite(jax.jit(jax.grad(total, 1))(X, y)).all()
+"""
+THREADS = """
+X, y = jax.device_put((rng.normal(size=(200_000, 5)), rng.normal(size=200_000)))
+total = jax.jit(lambda X, y: sum(qrscale.solve(X + shift, y).sum() for shift in range(4)))
+with ThreadPoolExecutor(4) as pool:
+    assert np.isfinite(list(pool.map(lambda shift: float(total(X, y + shift)), range(8)))).all()
 """
 
 
 @pytest.mark.exhaustive
-def test_large_batches_in_one_jit_do_not_deadlock():
-    subprocess.run([sys.executable, "-c", LARGE_BATCHES], check=True, timeout=300)
+@pytest.mark.parametrize("work", [BATCHES, THREADS], ids=["batches", "threads"])
+def test_concurrent_solves_do_not_deadlock(work):
+    subprocess.run([sys.executable, "-c", SETUP + work], check=True, timeout=300)
+
+
+@pytest.mark.exhaustive
+def test_float64_lowers_for_cuda():
+    (X,), (y,), _ = problems(1)
+    with jax.enable_x64(True):
+        exported = jax.export.export(jax.jit(jax.jacrev(qrscale.solve)), platforms=["cuda"])(X, y)
+    assert "callback" not in exported.mlir_module()

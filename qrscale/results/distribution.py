@@ -11,6 +11,8 @@ from qrscale.results.printing import counted
 
 # A tail's scale is read over this ratio of probabilities, since the last step alone is noisy.
 TAIL_RATIO = 2.0
+# Nested windows add up to a nearly triangular kernel; one alone gives a jagged density.
+WINDOWS = (0.25, 0.5, 0.75, 1.0)
 SAME_LEVEL = 1e-12  # (1 - 0.9) / 2 is not quite 0.05
 
 
@@ -64,10 +66,10 @@ class Distribution:
         points, shape = self._read_points(y)
         return self._cdf(points).reshape(shape)
 
-    def pdf(self, y: Any, smoothing: float = 0.1) -> np.ndarray:
-        """The density: the slope of `cdf` from y - h to y + h, with y shaped as for `cdf`.
+    def pdf(self, y: Any, smoothing: float = 0.2) -> np.ndarray:
+        """The density: the slope of `cdf` around y, which is shaped as for `cdf`.
 
-        h is `smoothing` times the row's interquartile range.
+        The slope is averaged over `smoothing` times the row's interquartile range on each side.
         """
         if not (isinstance(smoothing, Real) and 0 < smoothing < np.inf):
             raise ValueError(f"smoothing must be a positive number; got {smoothing!r}")
@@ -75,7 +77,8 @@ class Distribution:
         spread = np.diff(self._quantile(np.array([[0.25, 0.75]])))
         # Where half the probability is on one value, the quartiles meet.
         h = smoothing * np.where(spread > 0, spread, self.quantiles[:, -1:] - self.quantiles[:, :1])
-        return _ratio(self._cdf(points + h) - self._cdf(points - h), 2 * h, 0).reshape(shape)
+        mass = sum(self._cdf(points + w * h) - self._cdf(points - w * h) for w in WINDOWS)
+        return _ratio(np.asarray(mass), 2 * sum(WINDOWS) * h, 0).reshape(shape)
 
     def sample(self, size: int = 1, seed: Any = None) -> np.ndarray:
         """(rows, size) random responses."""
@@ -110,7 +113,7 @@ class Distribution:
         upper = _tail_loss(-excess[:, -1:], self._upper_scale, 1 - self.tau[-1])
         return 2 * self._mean((positive - moment) @ (right - left) + (lower + upper)[:, 0], weights)
 
-    def plot_density(self, labels: Any = None, *, smoothing: float = 0.1, ax: Any = None) -> Any:
+    def plot_density(self, labels: Any = None, *, smoothing: float = 0.2, ax: Any = None) -> Any:
         """Draw the density of each row, of ten at most. Returns the axes."""
         from qrscale.results.plots import plot_density
 

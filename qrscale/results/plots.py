@@ -32,8 +32,8 @@ def plot_coefficients(
 
     `columns` are names or positions, and `ax` has one axes for each. A lasso fit has no band.
     """
-    chosen = np.flatnonzero(fit.kept) if columns is None else _positions(fit, columns, "columns")
-    if not len(chosen):
+    chosen = _positions(fit, np.flatnonzero(fit.kept) if columns is None else columns, "columns")
+    if not chosen:
         raise ValueError("there are no columns to draw")
     if ax is not None and np.size(ax) != len(chosen):
         raise ValueError(f"ax must hold {len(chosen)} axes, one for each column; got {np.size(ax)}")
@@ -97,7 +97,7 @@ def plot_lines(fit: "Fit", x: Any = None, *, ax: Any = None) -> Any:
 
 
 def plot_density(
-    distribution: "Distribution", labels: Any = None, *, smoothing: float = 0.1, ax: Any = None
+    distribution: "Distribution", labels: Any = None, *, smoothing: float = 0.2, ax: Any = None
 ) -> Any:
     """The density of each row, over the range of the fitted quantiles and a margin."""
     rows = len(distribution)
