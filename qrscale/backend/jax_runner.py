@@ -13,6 +13,7 @@ from qrscale.backend.primitives import Array
 from qrscale.backend.runner import Backend, Result
 
 LEAST_ROWS = 32
+RUN_LENGTH = 128  # entries of a mask that are counted together
 
 
 @cache
@@ -50,7 +51,8 @@ class JaxBackend(Backend):
 
     def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
         """Slices of few shapes. The last of each shape is filled by repeating its members."""
-        usual = self.padded(max(int(np.quantile(sizes, 0.9)), LEAST_ROWS))
+        usual = max(int(np.quantile(sizes, 0.9)), LEAST_ROWS)
+        usual = self.padded(usual, steps=2 if np.ptp(sizes) else 4)
         padded = 2 ** np.frexp(np.maximum(sizes, LEAST_ROWS) - 1)[1]
         padded[(sizes <= usual) & (3 * sizes > usual)] = usual
         for rows in np.unique(padded).tolist():
@@ -68,9 +70,25 @@ class AcceleratorBackend(JaxBackend):
         return jnp.asarray(array)
 
     def true_positions(self, mask: Array) -> np.ndarray:
-        count = int(self.run(jnp.count_nonzero, mask))
+        runs, ends = self.run(_count_in_runs, mask)
+        count = int(ends[-1])
         size = self.padded(max(count, 2**16), steps=1)
-        return np.asarray(self.run(jnp.flatnonzero, mask, size=size))[:count]
+        return np.asarray(self.run(_first_true, runs, ends, size=size))[:count]
+
+
+def _count_in_runs(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    runs = jnp.pad(mask.ravel(), (0, -mask.size % RUN_LENGTH)).reshape(-1, RUN_LENGTH)
+    return runs, runs.sum(-1, dtype=jnp.int32).cumsum()
+
+
+def _first_true(runs: jax.Array, ends: jax.Array, *, size: int) -> jax.Array:
+    """`flatnonzero` without its running sum over the whole of a sparse mask."""
+    wanted = jnp.arange(size)
+    run = jnp.searchsorted(ends, wanted, side="right", method="scan_unrolled")
+    within = wanted - jnp.where(run > 0, ends[run - 1], 0)
+    return run.astype(int) * RUN_LENGTH + (
+        runs[run].cumsum(-1, dtype=jnp.int16) <= within[:, None]
+    ).sum(-1)
 
 
 def jax_backend(progress: bool | None) -> Backend:
@@ -79,4 +97,6 @@ def jax_backend(progress: bool | None) -> Backend:
         return JaxBackend(progress, block_size=2**19, slice_size=2**18)
     # Several threads each hold a few arrays of this many 8-byte numbers.
     size = 2 ** (device.memory_stats()["bytes_limit"] // 256).bit_length() // 2
-    return AcceleratorBackend(progress, block_size=size, slice_size=size, members_at_once=1024)
+    return AcceleratorBackend(
+        progress, block_size=size, slice_size=size, members_at_once=1024, swept_per_solved=2500
+    )

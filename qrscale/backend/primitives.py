@@ -9,6 +9,7 @@ Array = Any  # a NumPy or JAX array
 State = TypeVar("State")
 
 EPS = float(np.finfo(float).eps)
+GOLDEN = 0.6180339887498949  # its multiples spread evenly over (0, 1), modulo 1
 TINY = 1e-280  # keeps a divisor from 0, with room left to multiply the quotient
 
 

@@ -29,6 +29,7 @@ class Backend:
     block_size: int = 2**18
     slice_size: int = 2**19
     members_at_once: int = 128  # that share a pass over the rows
+    swept_per_solved: int = 250  # rows that can be swept in the time that solving one takes
     straggler_seconds: float = 0.02  # work that is left to NumPy sooner than compiled for
 
     def scope(self) -> AbstractContextManager[Any]:

@@ -4,8 +4,6 @@ The loss is smoothed over a zone around the plane, `width` times each row's reac
 step the zone shrinks to what still holds the exact solution.
 """
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
 from qrscale.backend import Array
@@ -13,8 +11,8 @@ from qrscale.backend.primitives import TINY, gram_solver, namespace
 from qrscale.direct import Ragged
 from qrscale.problem.batch import Batch
 from qrscale.screening import passes
-from qrscale.screening.pilot import Pilot
 from qrscale.screening.table import Members, Table
+from qrscale.screening.zones import Gauge, Zones
 
 MAX_SWEEPS = 8
 HESSIAN_ROWS_PER_COLUMN = 60
@@ -23,35 +21,27 @@ NOISE_COVER = 3.5  # smoothing over c rows displaces the plane by less than this
 LONGEST_STEP = 3.0  # in widths: the Hessian says nothing about rows far outside the zone
 FASTEST_SHRINK = 16
 RIDGE = 0.1  # beside the score: it bounds the step along directions that no near row spans
-# Solving a row costs as much as sweeping this many, for one member or for members that share it.
-SWEPT_PER_SOLVED_ALONE = 80
-SWEPT_PER_SOLVED_SHARED = 250
-
-
-class Zones(NamedTuple):
-    coef: np.ndarray  # (B, p) the plane at the centre
-    width: np.ndarray  # (B,)
-    rows: np.ndarray  # (B,) about how many lie within
-
-    def take(self, index: Any) -> "Zones":
-        return Zones(*(field[index] for field in self))
+SHARING_MEMBERS = 8  # from so many members on, a sweep is bound by arithmetic and not by memory
+ALONE_COST = 3  # of a row in a sweep with fewer, beside that
 
 
 def least_band(rank: int) -> int:
     return 16 * rank + 48
 
 
-def narrow(table: Table, pilot: Pilot, members: Members, zones: Zones) -> Zones:
+def narrow(table: Table, gauge: Gauge, members: Members, zones: Zones) -> Zones:
     """Sweep while that costs less than solving the rows that it would remove."""
     zones = Zones(*(field.copy() for field in zones))
-    ratio = SWEPT_PER_SOLVED_ALONE if len(members.tau) < 8 else SWEPT_PER_SOLVED_SHARED
+    ratio = table.backend.swept_per_solved / (
+        ALONE_COST if len(members.tau) < SHARING_MEMBERS else 1
+    )
     affordable = max(2.5 * least_band(table.rank), table.n / ratio)
     active = np.flatnonzero(zones.rows > affordable)
     for _ in range(MAX_SWEEPS):
         if not len(active):
             break
         before = zones.take(active)
-        after = _newton_step(table, pilot, members.take(active), before)
+        after = _newton_step(table, gauge, members.take(active), before)
         for field, new in zip(zones, after, strict=True):
             field[active] = new
         # A zone that narrows and keeps its rows is closing in on a heap of tied rows.
@@ -60,39 +50,32 @@ def narrow(table: Table, pilot: Pilot, members: Members, zones: Zones) -> Zones:
     return zones
 
 
-def _newton_step(table: Table, pilot: Pilot, members: Members, zones: Zones) -> Zones:
+def _newton_step(table: Table, gauge: Gauge, members: Members, zones: Zones) -> Zones:
     rank = table.rank
     wanted = min(HESSIAN_ROWS_PER_COLUMN * rank, 25 * rank + 1000)
     rate = np.where(zones.rows > wanted, wanted / zones.rows, 2.0).astype(np.float32)
     sums, near = table.sweep(passes.smoothed_sums, members, zones.coef, zones.width, rate)
     score = table.score(members, sums)
-    step, rows = _steps(table, members, near, rate, score @ table.whitener, zones.width)
+    step, rows = _steps(table, members, near, rate, score @ table.whitener)
     step = step @ table.whitener.T
-    length = pilot.largest_move(step) + TINY  # in widths
+    length = gauge.largest_move(step) + TINY  # in widths
     coef = zones.coef + step * (zones.width * np.minimum(1, LONGEST_STEP / length))[:, None]
     rows = np.maximum(rows, 1)
     fewest = np.maximum(NOISE_COVER * np.sqrt(rank * rows), least_band(rank))
     factor = np.clip(np.maximum(STEP_COVER * length, fewest / rows), 1 / FASTEST_SHRINK, 2)
-    width = np.maximum(zones.width * factor, pilot.least_width(members, coef))
-    return Zones(coef, width, np.maximum(rows * factor, pilot.rows_within(members, coef, width)))
+    return gauge.zones(members, coef, zones.width * factor, rows * factor)
 
 
 def _steps(
-    table: Table,
-    members: Members,
-    near: Ragged,
-    rate: np.ndarray,
-    score: np.ndarray,
-    width: np.ndarray,
+    table: Table, members: Members, near: Ragged, rate: np.ndarray, score: np.ndarray
 ) -> list[np.ndarray]:
     """Each member's whitened Newton step in widths, and the rows that its zone held."""
-    survey = table.survey
 
     def work(some: np.ndarray, size: int) -> tuple[Array, Array]:
         index, real = near.padded(some, size)
-        stands_for = real / np.minimum(rate[some, None] * survey.importance[index], 1)
+        stands_for = real * table.stands_for(index, rate[some, None])
         X, _, w = table.take(members.variant[some], index)
-        curvature = w * stands_for / (2 * survey.reach[index])
+        curvature = w * stands_for * table.survey.nearness.take(index) / 2
         step = table.backend.run(_newton_direction, X, curvature, table.whitener, score[some])
         return step, stands_for.sum(-1)
 

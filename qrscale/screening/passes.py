@@ -43,12 +43,31 @@ def cross_products(X: Array) -> Array:
     return X.T @ X
 
 
-def leverages(X: Array, w: Array | None, sketch: Array) -> tuple[Array, Array]:
-    """Each row's squared length under the sketch, and the weighted column sums."""
-    xp = namespace(X)
-    sketched = sketch.T @ X.T
-    weights = xp.ones((1, len(X))) if w is None else w
-    return xp.einsum("jc,jc->c", sketched, sketched), weights @ X
+def importance(nearness: Array, w: Array | None, mean_weight: Array | None) -> Array:
+    """How much likelier than average a row is to be sampled."""
+    return (1 if mean_weight is None else 0.5 + w * (0.5 / mean_weight)) / nearness
+
+
+def survey(
+    X: Array,
+    w: Array | None,
+    mean_weight: Array | None,
+    sketch: Array,
+    uniform: Array,
+    shift: Array,
+) -> tuple[Array, Array, Array]:
+    """Each row's nearness and priority, and the weighted column sums.
+
+    A row's reach is (1 + leverage) / 2, with leverage 1 on average. The plane's error at the row
+    grows only as the root of that, but the line keeps some rows of each rare category near.
+    """
+    xp, sketched = namespace(X), sketch.T @ X.T
+    nearness = 2 / (1 + xp.einsum("jc,jc->c", sketched, sketched))
+    uniform = uniform[: len(X)] + shift
+    priority = (uniform - xp.floor(uniform)) / importance(
+        nearness, None if w is None else w[0], mean_weight
+    )
+    return nearness, priority.astype(xp.float32), (xp.ones((1, len(X))) if w is None else w) @ X
 
 
 def smoothed_sums(

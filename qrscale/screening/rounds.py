@@ -1,6 +1,6 @@
 """Solve on a band, check on all rows, and widen until every member is proven."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,14 +8,17 @@ from qrscale.direct import Solution, Solver, Task
 from qrscale.direct.kernel import store
 from qrscale.screening import passes
 from qrscale.screening.band import Band, solve_band
-from qrscale.screening.newton import Zones, least_band, narrow
-from qrscale.screening.pilot import Pilot, pilot_rows
+from qrscale.screening.newton import least_band, narrow
+from qrscale.screening.pilot import fit_pilot
 from qrscale.screening.table import Members, Table
+from qrscale.screening.zones import Gauge, Zones
 
 WIDEST_BAND = 0.4  # a band with a larger share of the rows saves nothing
 WIDENING = 3
-FIRST_ZONE = 3.5  # in standard errors of the pilot
-LEAST_SCREENED = 2**12  # rows times members, under which screening costs more than it saves
+# Screening costs more than it saves on fewer rows than this many least bands, or than this
+# number over all the members.
+LEAST_BANDS = 8
+LEAST_SCREENED = 2**13
 
 
 class Start(NamedTuple):
@@ -23,6 +26,10 @@ class Start(NamedTuple):
 
     coef: np.ndarray  # (B, p)
     rows: float  # about how many lie in a zone that holds a solution
+
+
+def worth_screening(rows: Any, rank: int, members: int) -> Any:
+    return rows >= max(LEAST_BANDS * least_band(rank), LEAST_SCREENED / members)
 
 
 def solve_table(
@@ -34,21 +41,20 @@ def solve_table(
     start: Start | None = None,
 ) -> Solution:
     count = len(members.tau)
-    long_enough = table.n >= max(6 * least_band(table.rank), LEAST_SCREENED / count)
-    if not (preprocess and long_enough):
+    if not (preprocess and worth_screening(table.n, table.rank, count)):
         return _solve_whole(table, members, solver, tol, None if start is None else start.coef)
-    pilot, parts = Pilot(table), []
+    gauge, parts = Gauge(table), []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
         part = members.take(some)
         if start is None:
-            coef, rows = pilot.planes(part, solver), _pilot_error(table, part.tau)
+            coef, rows = fit_pilot(table, part, solver)
         else:
             coef, rows = (
                 start.coef[some],
                 np.full(len(some), start.rows + least_band(table.rank) / 2),
             )
-        zones = narrow(table, pilot, part, _zones_holding(pilot, part, coef, rows, 0.0))
-        parts.append(_solve_zones(table, pilot, part, solver, tol, zones))
+        zones = narrow(table, gauge, part, gauge.zones_holding(part, coef, rows))
+        parts.append(_solve_zones(table, gauge, part, solver, tol, zones))
     return Solution(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -66,22 +72,8 @@ def _solve_whole(
     return solver.solve(task, np.full(len(members.tau), table.n), table.p)
 
 
-def _pilot_error(table: Table, tau: np.ndarray) -> np.ndarray:
-    """The rows in a zone that holds the solution, around a pilot's plane."""
-    share = table.rank / pilot_rows(table.n, table.rank)
-    return table.n * np.maximum(FIRST_ZONE * np.sqrt(share * tau * (1 - tau)), 2 * share)
-
-
-def _zones_holding(
-    pilot: Pilot, members: Members, coef: np.ndarray, rows: np.ndarray, least: np.ndarray | float
-) -> Zones:
-    least = np.maximum(least, pilot.least_width(members, coef))
-    width = np.maximum(pilot.width_holding(members, coef, rows), least)
-    return Zones(coef, width, np.maximum(rows, pilot.rows_within(members, coef, width)))
-
-
 def _solve_zones(
-    table: Table, pilot: Pilot, members: Members, solver: Solver, tol: float | None, zones: Zones
+    table: Table, gauge: Gauge, members: Members, solver: Solver, tol: float | None, zones: Zones
 ) -> Solution:
     count = len(members.tau)
     solution = Solution(
@@ -99,7 +91,7 @@ def _solve_zones(
             break
         some = members.take(waiting)
         outer, rows = table.sweep(passes.outer_sums, some, zones.coef, zones.width)
-        allowed = None if tol is None else tol * pilot.objective(some, zones.coef)
+        allowed = None if tol is None else tol * gauge.objective(some, zones.coef)
         band = Band(some, zones.coef, rows, outer, allowed)
         again = len(waiting) < count
         part = solve_band(
@@ -110,5 +102,5 @@ def _solve_zones(
         wider = WIDENING * np.maximum(rows.sizes, zones.rows)[failed]
         waiting, zones = waiting[failed], zones.take(failed)
         if len(waiting):
-            zones = _zones_holding(pilot, some.take(failed), zones.coef, wider, 2 * zones.width)
+            zones = gauge.zones_holding(some.take(failed), zones.coef, wider, 2 * zones.width)
     return solution

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend import Array, Backend
-from qrscale.backend.primitives import gather_rows
+from qrscale.backend.primitives import GOLDEN, gather_rows
 from qrscale.direct import Ragged, Task, of_members
 from qrscale.problem.whitening import Whitening, whiten_by_qr, whiten_gram
 from qrscale.screening import passes
@@ -29,9 +29,8 @@ class Members(NamedTuple):
 
 
 class Survey(NamedTuple):
-    reach: np.ndarray  # (n,) how far a row's fitted value moves with the plane; about 1 on average
-    priority: np.ndarray  # (n,) uniform on (0, 1 / importance)
-    importance: np.ndarray  # (n,) how much likelier than average a row is to be sampled
+    blocks: list[passes.Block]
+    nearness: np.ndarray  # (n,) 1 / reach
     totals: np.ndarray  # (1 or R, p) the sum of w x
 
 
@@ -59,49 +58,53 @@ class Table:
     def _X_blocks(self) -> list[Array]:
         return self.backend.blocks(self.X, self.block_rows)
 
-    @cached_property
-    def _w_blocks(self) -> list[Any]:
-        if self.w is None:
-            return [None] * len(self._X_blocks)
-        return self.backend.blocks(self.w, self.block_rows, axis=1)
-
-    @cached_property
-    def _blocks(self) -> list[passes.Block]:
-        split, rows = self.backend.blocks, self.block_rows
-        scales = split(1 / self.survey.reach, rows), split(self.survey.priority, rows)
-        parts = zip(self._X_blocks, split(self.y, rows, 1), self._w_blocks, *scales, strict=True)
-        return [passes.Block(*part) for part in parts]
-
-    def _each(self, kernel: Callable[..., Any], *blocks: list[Any]) -> list[Any]:
-        def work(arrays: tuple[Any, ...]) -> Any:
-            return self.backend.to_host(self.backend.run(kernel, *arrays))
-
-        return self.backend.map(work, list(zip(*blocks, strict=True)), "surveying")
-
     def _whitening(self) -> Whitening:
-        gram = sum(self._each(passes.cross_products, self._X_blocks)) / self.n
-        whitener, trusted = whiten_gram(np.asarray(gram)[None])
+        def gram(X: Array) -> np.ndarray:
+            return self.backend.to_host(self.backend.run(passes.cross_products, X))
+
+        grams = self.backend.map(gram, self._X_blocks, "surveying")
+        whitener, trusted = whiten_gram(np.sum(grams, 0)[None] / self.n)
         if trusted[0]:
             return Whitening(np.ones(self.p, bool), whitener[0])
         return whiten_by_qr(np.asarray(self.X))
 
     @cached_property
+    def _mean_weight(self) -> float | None:
+        """That of the weights which all members share, if they do."""
+        return self.w.mean() if self.w is not None and len(self.w) == 1 else None
+
+    @cached_property
     def survey(self) -> Survey:
+        backend, rows = self.backend, self.block_rows
         random = np.random.default_rng(0)  # fixed, so that the same input takes the same path
         directions = np.linalg.qr(random.normal(size=(self.rank, SKETCH_COLUMNS)))[0]
-        sketch = self.whitener @ directions / np.sqrt(2 * directions.shape[1])
-        sketches = [sketch] * len(self._X_blocks)
-        parts = self._each(passes.leverages, self._X_blocks, self._w_blocks, sketches)
-        # The plane's error at a row grows as the root of its leverage. The line above that root
-        # also keeps a few rows of every rare category near the plane.
-        reach = np.concatenate([part[0] for part in parts])[: self.n]
-        reach += 0.5
-        importance = reach
-        if self.w is not None and len(self.w) == 1:
-            importance = reach * (0.5 + self.w[0] * (0.5 / self.w.mean()))
-        priority = random.random(self.n, np.float32)
-        priority /= importance
-        return Survey(reach, priority, importance, sum(part[1] for part in parts))
+        sketch = self.whitener @ directions / np.sqrt(directions.shape[1])
+        uniform = backend.place(random.random(rows, np.float32))
+        y = backend.blocks(self.y, rows, axis=1)
+        w = [None] * len(y) if self.w is None else backend.blocks(self.w, rows, axis=1)
+
+        def work(number: int) -> tuple[passes.Block, np.ndarray, np.ndarray]:
+            X, shift = self._X_blocks[number], number * GOLDEN % 1
+            found = backend.run(
+                passes.survey, X, w[number], self._mean_weight, sketch, uniform, shift
+            )
+            return passes.Block(X, y[number], w[number], *found[:2]), *backend.to_host(found[::2])
+
+        blocks, nearness, totals = zip(*backend.map(work, range(len(y)), "surveying"), strict=True)
+        return Survey(list(blocks), np.concatenate(nearness), np.sum(totals, 0))
+
+    def sample(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """About so many random rows, the important ones likelier, and how many each stands for."""
+        rate, backend = size / self.n, self.backend
+        parts = [backend.true_positions(block.priority < rate) for block in self.survey.blocks]
+        index = np.concatenate([part + at * self.block_rows for at, part in enumerate(parts)])
+        index = index[index < self.n]
+        return index, self.stands_for(index, rate)
+
+    def stands_for(self, index: np.ndarray, rate: Any) -> np.ndarray:
+        w = None if self.w is None else self.w[0].take(index)
+        importance = passes.importance(self.survey.nearness.take(index), w, self._mean_weight)
+        return 1 / np.minimum(rate * importance, 1)
 
     def sweep(
         self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray, most: Any = np.inf
@@ -110,7 +113,7 @@ class Table:
 
         Once a member has more than `most` marks, its further ones may be left out.
         """
-        backend, blocks, count = self.backend, self._blocks, len(members.tau)
+        backend, blocks, count = self.backend, self.survey.blocks, len(members.tau)
         filled = np.minimum(np.arange(backend.padded(count, steps=4)), count - 1)
         arguments = [array[filled] for array in (members.variant, *arrays)]
         room = np.full(len(filled), -1.0)

@@ -7,7 +7,7 @@ the vertex is optimal if they are within their bounds.
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import EPS, Array, apply, argmax, first_reaching, pick, while_loop
+from qrscale.backend.primitives import EPS, GOLDEN, Array, apply, argmax, first_reaching, pick, while_loop
 from qrscale.problem.batch import Batch, total
 
 DUAL_ROUNDINGS = 8  # the violation that rounding alone may cause
@@ -53,7 +53,7 @@ class Descent(NamedTuple):
 
 
 def untied_distance(batch: Batch, resid: Array, tied: Array, scale: Array) -> Array:
-    spread = 1 + batch.xp.arange(resid.shape[-1]) * 0.6180339887498949 % 1  # distinct, in [1, 2)
+    spread = 1 + batch.xp.arange(resid.shape[-1]) * GOLDEN % 1  # distinct, in [1, 2)
     return batch.xp.where(
         tied, INFINITESIMAL * scale * spread, abs(resid) * (1 + DISTINCT * spread)
     )
