@@ -149,6 +149,11 @@ def test_weights_over_eight_decades_on_few_distinct_rows(method):
     assert failures((13, 17, 849), method=method, backend="numpy") == {}
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_plane_that_fits_every_row_up_to_rounding(method):
+    assert failures((5271, 5578, 5752), method=method, backend="numpy") == {}
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", METHODS)
 def test_many_small_generated_problems(method):
