@@ -1,0 +1,91 @@
+"""The whole quantile process: the exact solution at every tau."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qrscale.inference.rank_scores import Path, require_traceable
+from qrscale.problem import inputs
+from qrscale.problem.sample import Sample
+from qrscale.problem.whitening import Whitening, require_usable, whiten_by_qr
+from qrscale.results.printing import counted
+from qrscale.simplex.parametric import Design
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Process:
+    """A step function of tau: `coef[j]` is optimal from `tau[j]` to `tau[j + 1]`."""
+
+    tau: np.ndarray  # (K + 1,) rising from 0 to 1
+    coef: np.ndarray  # (K, p); NaN in a column dropped as collinear
+    names: tuple[str, ...]
+    _source: inputs.Source
+    _path: Path
+    _live: np.ndarray  # (n,) the rows of positive weight
+
+    def __call__(self, tau: Any) -> np.ndarray:
+        """The coefficients (k, p) at any quantiles. A breakpoint takes those below it."""
+        return self.coef[np.searchsorted(self.tau[1:-1], _read_closed(tau))].copy()
+
+    def predict(self, new: Any, tau: Any) -> np.ndarray:
+        """The (rows, k) quantiles of new data."""
+        return self._source.design(new, self.names) @ np.nan_to_num(self(tau)).T
+
+    def rank_scores(self, tau: Any) -> np.ndarray:
+        """(n, k) dual solutions: 1 above the plane and 0 below it; NaN in a row of weight 0."""
+        levels = _read_closed(tau)
+        scores = np.full((levels.size, len(self._live)), np.nan)
+        for row, level in zip(scores, levels.flat, strict=True):
+            row[self._live] = self._path.scores_at(level)
+        return scores.T if levels.ndim else scores[0]
+
+    def __repr__(self) -> str:
+        sizes = {"row": len(self._live), "coefficient": len(self.names), "step": len(self.coef)}
+        return "Quantile process: " + ", ".join(counted(n, noun) for noun, n in sizes.items())
+
+
+def process(X: Any, y: Any, weights: Any = None) -> Process:
+    """Find every tau at which the quantile regression of y on X changes, and each solution.
+
+    Args:
+        X: (n, p) design, with n·p at most 2,000,000. No intercept is added.
+        y: (n,) response.
+        weights: (n,) row weights, none negative.
+    """
+    sample = inputs.read_sample(X, y, weights)
+    source = inputs.source_of(sample, X, y, weights)
+    require_traceable(*sample.X.shape, "process", "Use fit on a grid of quantiles.")
+    X, y, w, (kept, whitener) = weighted_rows(sample)
+    design = Design.of(X[:, kept], y, w, whitener[kept])
+    with np.errstate(all="ignore"):
+        path = Path.trace(design)
+    tau, steps = path.steps()
+    coef = np.full((len(steps), len(kept)), np.nan)
+    coef[:, kept] = steps
+    live = np.ones(len(y), bool) if sample.weights is None else sample.weights > 0
+    return Process(tau, coef, sample.names, source, path, live)
+
+
+def weighted_rows(sample: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray, Whitening]:
+    """X, y and w of the rows of positive weight, and their whitening. Warns of collinearity."""
+    X, y, w = np.asarray(sample.X), sample.y, sample.weights
+    with inputs.naming_non_finite(sample):
+        if w is not None and not w.all():
+            require_usable(X[w == 0])
+            X, y, w = X[w > 0], y[w > 0], w[w > 0]
+        whitening = whiten_by_qr(X)
+    if not whitening.kept.any():
+        raise ValueError("X is 0 in every row of positive weight")
+    if names := [sample.names[j] for j in np.flatnonzero(~whitening.kept)]:
+        message = f"dropped as collinear, with NaN coefficients: {inputs.listing(names)}"
+        warnings.warn(message, stacklevel=3)
+    return X, y, np.ones(len(y)) if w is None else w / w.max(), whitening
+
+
+def _read_closed(tau: Any) -> np.ndarray:
+    """Like any tau, but the process reaches to 0 and 1."""
+    levels = inputs.to_float(tau, "tau")
+    inputs.read_tau(np.where((levels == 0) | (levels == 1), 0.5, levels))
+    return levels
