@@ -144,12 +144,11 @@ def _panels(count: int) -> np.ndarray:
 
 def _draw_band(ax: Any, tau: np.ndarray, lower: np.ndarray, upper: np.ndarray, label: str) -> None:
     style = {"color": "C0", "alpha": 0.25, "label": label}
-    finite = np.isfinite([lower, upper])
-    if not finite.all():  # an endless interval runs to the edge of the panel
-        ends = np.array([lower, upper])[finite]
-        ax.update_datalim(np.column_stack([np.full(len(ends), tau[0]), ends]))
+    ends = np.array([lower, upper])
+    if np.isinf(ends).any():  # an endless interval runs to the edge of the panel
+        ax.update_datalim([(tau[0], end) for end in ends.flat])
         ax.autoscale_view()
-        lower, upper = np.clip([lower, upper], *ax.set_ylim(ax.get_ylim()))
+        lower, upper = ends.clip(*ax.set_ylim(ax.get_ylim()))
     if len(tau) == 1:
         ax.vlines(tau, lower, upper, linewidth=6, **style)
     else:
@@ -213,7 +212,8 @@ def _along_variable(fit: "Fit", x: Any) -> Profile:
         raise ValueError(f"x must be a column of numbers, and {x!r} is not")
     # The grid keeps to values in the data, which every transform and category accepts.
     seen = np.unique(values)
-    grid = np.unique(seen[np.searchsorted(seen[:-1], np.linspace(*seen[[0, -1]], CURVE_POINTS))])
+    even = np.linspace(seen[0], seen[-1], CURVE_POINTS)
+    grid = np.unique(seen[np.searchsorted(seen[:-1], even)])
     new = {name: _typical(frame[name]) for name in variables if name != x}
     return x, values, grid, fit.design({**new, x: grid}), bool(new)
 
