@@ -1,5 +1,3 @@
-from itertools import product
-
 import numpy as np
 import pytest
 from scipy.special import ndtri, stdtrit
@@ -48,7 +46,7 @@ def test_tests_agree_with_quantreg(shared, name):
     nested = reference.values["nested"]
     dropped = np.isin(reference.values["columns"], nested["dropped"])
     entries = [entry for entry in nested["rank"] if entry["comparable"]]
-    if name == "engel_weighted":  # its other scores depend on the order of ties: see below
+    if name == "engel_weighted":  # quantreg's process lacks the last two steps there
         entries = [entry for entry in entries if entry["score"] in ("tau", "sign")]
     assert entries
     for entry in entries:
@@ -56,24 +54,6 @@ def test_tests_agree_with_quantreg(shared, name):
         statistic, *df = rank_test(estimate, dropped, entry["score"], entry["iid"])
         assert_close(np.ravel(statistic), entry["statistic"])
         assert df == [entry["df1"], entry["df2"]]
-
-
-def test_quantreg_takes_one_order_of_tied_responses_and_we_take_their_average(shared):
-    reference = load_reference(shared, "engel_weighted")
-    sample = reference.fit().sample
-    theirs = {entry["score"]: entry["statistic"][0] for entry in reference.values["nested"]["rank"]}
-    distinct = np.unique(np.column_stack([sample.y, sample.X]), axis=0, return_index=True)[1]
-    tied = distinct[1:][np.diff(sample.y[distinct]) == 0]
-
-    def statistics(shifts):
-        y = sample.y + np.bincount(tied, shifts, len(sample.y))
-        estimate = qrscale.fit(sample.X, y, 0.5, sample.weights).estimate
-        dropped = np.array([False, True])
-        return [rank_test(estimate, dropped, score, True)[0] for score in ("wilcoxon", "normal")]
-
-    orders = np.array([statistics(shifts) for shifts in product([-1e-6, 1e-6], repeat=len(tied))])
-    assert np.isclose(orders, [theirs["wilcoxon"], theirs["normal"]], rtol=1e-8).all(1).any()
-    assert_close(statistics(np.zeros(len(tied))), orders.mean(0))
 
 
 @pytest.mark.parametrize("column", range(4))
@@ -130,12 +110,14 @@ def test_intervals_follow_the_units(iid):
 
 
 @pytest.mark.parametrize("score", ["wilcoxon", "normal"])
-def test_against_an_intercept_the_scores_are_those_of_plain_ranks(score):
+def test_against_an_intercept_the_scores_are_those_of_weighted_midranks(score):
     X, y = simulated(200)
-    grid = (np.arange(200)[:, None] + (np.arange(5000) + 0.5) / 5000) / 200
-    values = (grid - 0.5) * 12**0.5 if score == "wilcoxon" else ndtri(grid)
-    scores, centred = values.mean(1)[y.argsort().argsort()], X[:, 1] - X[:, 1].mean()
-    estimate = qrscale.fit(X[:, :2], y).estimate
+    y, w = y.round(1), np.random.default_rng(1).uniform(0.5, 2, 200)
+    below, equal = (compare(y, y[:, None]) @ w / w.sum() for compare in (np.less, np.equal))
+    grid = below[:, None] + equal[:, None] * (np.arange(5000) + 0.5) / 5000
+    scores = ((grid - 0.5) * 12**0.5 if score == "wilcoxon" else ndtri(grid)).mean(1)
+    centred = w * (X[:, 1] - np.average(X[:, 1], weights=w**2))
+    estimate = qrscale.fit(X[:, :2], y, 0.5, w).estimate
     statistic, *df = rank_test(estimate, np.array([False, True]), score, iid=True)
     assert statistic == pytest.approx((scores @ centred) ** 2 / (centred @ centred), rel=1e-5)
     assert df == [1, 198]

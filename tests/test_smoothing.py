@@ -61,12 +61,17 @@ def test_the_finish_needs_no_pivots_after_smoothing(monkeypatch, kind, preproces
     assert pivots
 
 
-@pytest.mark.parametrize("method", [smoothing.finite_smoothing, irls.reweighted_least_squares])
-def test_compiled_and_uncompiled_agree(method):
-    batch, compiled = as_batch(*simulated("weights")), choose_backend("jax", 0, False)
-    with compiled.scope():
-        coef = compiled.to_host(compiled.run(method, batch, None)).coef
-        np.testing.assert_allclose(coef, method(batch, None).coef, atol=1e-8)
+@pytest.mark.parametrize(
+    ("method", "accuracy"),
+    [(smoothing.finite_smoothing, 1e-12), (irls.reweighted_least_squares, 2e-3)],
+)
+def test_each_method_nears_the_minimum_without_the_finish(method, accuracy, backend):
+    X, y, w = simulated("weights")
+    batch, runner = as_batch(X, y, w), choose_backend(backend, 0, False)
+    with runner.scope():
+        coef = runner.to_host(runner.run(method, batch, None)).coef
+    loss = batch.losses(y - coef @ X.T).sum(1)
+    np.testing.assert_allclose(loss, qrscale.fit(X, y, TAU, w).objective, rtol=accuracy)
 
 
 @pytest.mark.parametrize(("method", "module"), [("smoothing", smoothing), ("irls", irls)])
@@ -80,14 +85,6 @@ def test_a_tolerance_saves_steps(monkeypatch, method, module):
     assert len(steps) - exact_steps < exact_steps / 2
     assert loose.objective - exact.objective <= loose.gap * loose.objective
     assert loose.gap <= 1e-2
-
-
-def test_reweighting_alone_comes_near_the_minimum():
-    X, y, w = simulated("weights")
-    batch = as_batch(X, y, w)
-    coef = irls.reweighted_least_squares(batch, None).coef
-    loss = batch.losses(y - coef @ X.T).sum(1)
-    np.testing.assert_allclose(loss, qrscale.fit(X, y, TAU, w).objective, rtol=2e-3)
 
 
 @pytest.mark.parametrize("size", [1e-4, 1, 1e4])

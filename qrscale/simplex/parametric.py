@@ -127,7 +127,7 @@ def follow(
 
     Beyond `end`, a member goes on until its fitted values are about to move by `least_move`.
     """
-    pull, parts = pull @ design.whitener, []
+    pull, parts = pull @ design.whitener, list[Pieces]()
     for some in design.in_batches(len(end)):
         goal = Goal(some, pull[some], end[some, None], least_move)
         parts += _rounds(design, start.take(some), goal)
