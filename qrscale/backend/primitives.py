@@ -10,6 +10,7 @@ State = TypeVar("State")
 
 EPS = float(np.finfo(float).eps)
 GOLDEN = 0.6180339887498949  # its multiples spread evenly over (0, 1), modulo 1
+LEAST_RIDGE = 1e-14  # above the rounding of a long float64 sum
 TINY = 1e-280  # keeps a divisor from 0, with room left to multiply the quotient
 
 
@@ -75,12 +76,17 @@ def argmax(values: Array) -> Array:
     return marked.view(xp.float64).max(-1, keepdims=True).view(xp.int64) & mask
 
 
-def invert(matrix: Array) -> Array:
-    if isinstance(matrix, np.ndarray):
-        return np.linalg.inv(matrix)
-    from qrscale.backend import jax_linalg
+def invert(matrices: Array) -> Array:
+    """Inverses, not finite where there is none."""
+    if not isinstance(matrices, np.ndarray):
+        from qrscale.backend import jax_linalg
 
-    return jax_linalg.invert(matrix)
+        return jax_linalg.invert(matrices)
+    try:
+        return np.linalg.inv(matrices)
+    except np.linalg.LinAlgError:  # one singular member must not spoil the others
+        singular = np.linalg.slogdet(matrices).sign[:, None, None] == 0
+        return np.linalg.inv(np.where(singular, np.nan, matrices))
 
 
 def inverse_factor(gram: Array) -> Array:
@@ -97,7 +103,7 @@ def gram_solver(gram: Array, ridge: Array = 0.0) -> Callable[[Array], Array]:
     xp = namespace(gram)
     dtype, gram = gram.dtype, gram.astype(xp.float64)
     diagonal = gram.diagonal(axis1=1, axis2=2)
-    eps = xp.finfo(dtype).eps
+    eps = max(float(xp.finfo(dtype).eps), LEAST_RIDGE)
     rounding = eps * (4 * diagonal + diagonal.mean(-1, keepdims=True)) + TINY
     gram = gram + (ridge + rounding)[..., None] * xp.eye(gram.shape[-1])
     if xp is np:

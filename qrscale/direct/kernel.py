@@ -83,7 +83,7 @@ def solve(task: Task, *, method: str) -> Solution:
         proof = _finish_within(frames, start, guess, lambda r: task.tol[:, None] * objective(r))
     loss, exact, gap = objective(proof.resid), proof.exact, xp.maximum(proof.gap, 0)
     # An exact fit has only rounding left in its loss and its gap.
-    gap = xp.where(exact & (2 * gap >= loss), 0, gap / loss)
+    gap = xp.where((gap == 0) | (exact & (2 * gap >= loss)), 0, gap / loss)
     valid = exact if task.tol is None else exact | (gap <= task.tol[:, None])
     if task.pull is not None:
         valid &= proof.resid[:, -1:] / white.y[:, -1:] > 0.75

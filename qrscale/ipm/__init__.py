@@ -55,7 +55,7 @@ def interior_point(batch: Batch, tol: Array | None) -> Guess:
         (batch.tau - 1) * w + point.to_low,
         batch.tau * w - point.to_high,
     )
-    return Guess(xp.where(xp.isfinite(point.coef), point.coef, 0) * y_unit, dual * w_unit)
+    return Guess(point.coef * y_unit, dual * w_unit)
 
 
 def _centred_start(batch: Batch) -> Point:
@@ -80,7 +80,7 @@ def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: 
 
     def newton(aim: Array) -> tuple[Array, Array, Array, Array]:
         """The step in coef and dual, and the shares of its two rooms that the dual takes."""
-        d_coef = solve(batch.column_sums(curvature * aim + dual)) * point.active
+        d_coef = solve(batch.column_sums(curvature * aim + dual))
         d_dual = curvature * (aim - batch.fitted(d_coef))
         return d_coef, d_dual, d_dual / to_high, d_dual / to_low
 
@@ -107,7 +107,8 @@ def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: 
     if tol is not None:
         enough = xp.maximum(enough, tol * total(batch.losses(over - under)))
     active = point.active & ((gap > enough) | (infeasibility > FEASIBLE)) & (gap > enough / 1e4)
-    coef = coef + primal_length * d_coef
+    # Where float32 breaks down, the gap is NaN and the member stops at its last sound plane.
+    coef = xp.where(point.active & xp.isfinite(gap), coef + primal_length * d_coef, coef)
     return Point(
         coef, over, under, to_low, to_high, gap, infeasibility, active, point.iteration + 1
     )

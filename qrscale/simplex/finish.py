@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qrscale.backend.primitives import EPS, Array, apply, invert, only_if, pick, while_loop
+from qrscale.backend.primitives import EPS, Array, apply, gram_solver, invert, only_if, pick, while_loop
 from qrscale.problem.batch import Batch, Guess, largest, total
 from qrscale.simplex.crossover import nearest_vertex
 from qrscale.simplex.pivot import (
@@ -20,6 +20,7 @@ TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
 AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
 MAX_ROUNDS = 60
+CROWDED = 2  # rows on the plane for each column, from which they fix it better than a basis
 UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
 
 
@@ -59,7 +60,7 @@ def finish(frames: Frames, guess: Guess, good_enough: Callable[[Array], Array] |
     lengths = xp.sqrt((white.columns**2).sum(-2))
     box = Box(*white.dual_bounds(), lengths)
     sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
-    resid = white.y - white.fitted(guess.coef)
+    resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
     scale = white.typical(resid)
     basis, full_rank = nearest_vertex(white, resid, lengths)
     margin = AT_BOUND * white.w
@@ -88,13 +89,14 @@ def finish(frames: Frames, guess: Guess, good_enough: Callable[[Array], Array] |
         next_round,
         (first, unfinished(first), xp.asarray(0)),
     )
-    gap = total(white.losses(checked.resid) - checked.vertex.dual * checked.resid)
+    coef, resid = _settled(frames, checked)
+    gap = total(white.losses(resid) - checked.vertex.dual * resid)
     exact = checked.sound & (checked.prices.excess <= checked.prices.rounding).all(-1)[:, None]
     # Whitening rounds each row, and the more so the nearer the columns are to collinear.
     inflation = largest(apply(abs(frames.whitener).mT, sizes.columns.mean(-1)))
     flat = xp.maximum(UNIQUE_MARGIN, EPS * inflation * resid.shape[-1] ** 0.5) * white.w
     unique = _is_unique(white, box, checked, exact, flat, scale)
-    return Proof(checked.coef, checked.resid, gap, exact, unique)
+    return Proof(coef, resid, gap, exact, unique)
 
 
 def _check(
@@ -124,6 +126,20 @@ def _check(
     conditioned = largest(edges * pick(box.lengths, basis) ** 2) < MAX_CONDITION**2
     sound = full_rank & conditioned & xp.isfinite(tilt)
     return Checked(vertex, price(white, box, vertex), coef, resid, tied, sound)
+
+
+def _settled(frames: Frames, checked: Checked) -> tuple[Array, Array]:
+    """The plane through all of its rows, which rounding tilts less than one through p of them."""
+    raw, white, whitener = frames
+    on_plane = checked.tied & (white.w > 0)
+
+    def least_squares() -> tuple[Array, Array]:
+        solve = gram_solver(white.gram(on_plane * 1.0))
+        coef = checked.coef + apply(whitener, solve(white.column_sums(checked.resid * on_plane)))
+        return coef, raw.y - raw.fitted(coef)
+
+    crowded = (total(on_plane) > CROWDED * whitener.shape[-1]).any()
+    return only_if(raw.xp, crowded, least_squares, (checked.coef, checked.resid))
 
 
 def _is_unique(
