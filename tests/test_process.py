@@ -3,6 +3,8 @@ import pandas as pd
 import pytest
 
 import qrscale
+from tests.hard_problems import generate
+from tests.optimality import ExactProblem
 from tests.reference import load_reference
 
 KINDS = ("plain", "ties", "duplicates", "groups", "heap", "no intercept", "weights", "units")
@@ -124,3 +126,13 @@ def test_bad_input_is_refused():
     X[7, 2] = np.nan
     with pytest.raises(ValueError, match="'x2' of X, at row 7"):
         qrscale.process(X, y, np.arange(20) != 7)
+
+
+@pytest.mark.parametrize("seed", [215, 2661])  # with rare dummies; at tau = 1e-6
+def test_nearly_collinear_columns_give_the_minimum(seed):
+    hard = generate(seed)
+    path = qrscale.process(hard.X, hard.y)
+    exact = ExactProblem(hard.X, hard.y)
+    for tau in hard.tau:
+        least = exact.minimum(tau, path(tau))
+        assert exact.loss(path(tau), tau) - least.value <= exact.tolerance(least, tau)

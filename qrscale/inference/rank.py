@@ -44,7 +44,8 @@ def rank_intervals(estimate: Estimate, level: float, iid: bool) -> tuple[np.ndar
 
 def _ends(design: Design, start: Optimum, pulls: np.ndarray, least_move: float) -> np.ndarray:
     """Where each coefficient is at its full pull, interpolated between the steps on either side."""
-    pieces, ends = follow(design, start, pulls, np.ones(len(pulls)), least_move), []
+    pieces = follow(design, start, pulls @ design.whitener, np.ones(len(pulls)), least_move)
+    ends = []
     for member, pull in enumerate(pulls):
         own, column = pieces.member == member, abs(pull).argmax()
         coef, first = design.distinct_planes(pieces.basis[own])

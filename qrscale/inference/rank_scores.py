@@ -9,7 +9,7 @@ from qrscale.engine import solve_quantiles
 from qrscale.problem.options import Options
 from qrscale.simplex.parametric import Design, Optimum, Pieces, follow, optimum_near
 
-MAX_CELLS = 2_000_000  # rows times columns; the whole path then takes up to a minute or two
+MAX_CELLS = 2_000_000  # rows times columns: the work grows faster than that, and takes minutes here
 MAX_SEGMENTS = 32  # enough that NumPy's overhead for a pivot is shared out
 ROWS_PER_SEGMENT = 40
 RESOLUTION = 1e-12  # a shorter stretch of tau is the rounding of one breakpoint
@@ -44,7 +44,7 @@ class Path(NamedTuple):
         segments = min(1 + len(design.y) // ROWS_PER_SEGMENT, MAX_SEGMENTS)
         start, central = solve_with_scores(design, (np.arange(segments) + 0.5) / segments)
         members, half = np.arange(2 * segments), 0.5 / segments
-        pull = np.outer(_direction(members), design.w @ design.X)
+        pull = np.outer(_direction(members), design.columns[0] @ design.w)
         pieces = follow(design, start.take(members // 2), pull, np.full(len(members), half))
         last = np.append(np.diff(pieces.member) > 0, True)
         until = np.where(last, half, pieces.until)

@@ -27,7 +27,8 @@ from qrscale.simplex.pivot import (
 CELLS = 2**20  # members times rows in one batch
 BAND_PER_ROOT = 2.5  # times sqrt(m p) rows: pivots on them then cost as much as choosing them
 PIVOTS_PER_ROW = 100  # far beyond any path; it only keeps rounding from causing an endless loop
-SAME_PLANE_ROUNDINGS = 8
+SAME_PLANE_ROUNDINGS = 2
+WHITENING_ROUNDINGS = 16  # a row at an angle of so few to an edge may really be parallel to it
 
 
 class Design(NamedTuple):
@@ -39,6 +40,7 @@ class Design(NamedTuple):
     whitener: np.ndarray  # (p, p)
     columns: np.ndarray  # (1, p, m) whitened
     lengths: np.ndarray  # (1, m) of the whitened rows
+    blur: float  # at least 1: how much wider than PARALLEL collinear columns make that angle
     origin: np.ndarray  # (n,) which of them each given row is
 
     @classmethod
@@ -53,7 +55,9 @@ class Design(NamedTuple):
         X, y = rows[:, :-1], rows[:, -1]
         columns = (whitener.T @ X.T)[None]
         lengths = np.linalg.norm(columns, axis=1) + TINY**0.5
-        return cls(X, y, np.bincount(origin, w), whitener, columns, lengths, origin)
+        rounding = EPS * (abs(X).mean(0) @ abs(whitener)).max()
+        blur = max(1.0, WHITENING_ROUNDINGS * rounding / PARALLEL)
+        return cls(X, y, np.bincount(origin, w), whitener, columns, lengths, blur, origin)
 
     def batch(self, tau: np.ndarray) -> Batch:
         return Batch(self.columns, self.y[None], self.w[None], tau[:, None])
@@ -67,16 +71,18 @@ class Design(NamedTuple):
 
     def distinct_planes(self, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The planes through a sequence of bases less their repeats, and where each one starts."""
-        coef, error = np.empty((2, *basis.shape))
+        coef, moved = np.empty(basis.shape), np.ones(len(basis), bool)
         for some in np.array_split(np.arange(len(basis)), 1 + basis.size * len(basis.T) // CELLS):
-            X = self.X[basis[some]]
-            coef[some] = self.through(basis[some])
-            error[some] = apply(abs(np.linalg.inv(X)), apply(abs(X), abs(coef[some])))
-        # Elimination leaves some of the rounding of the large coefficients in those that are 0.
-        scales = np.linalg.norm(self.whitener, axis=1)
-        error += scales * (error / scales).max(-1, keepdims=True)
-        moved = abs(np.diff(coef, axis=0)) > SAME_PLANE_ROUNDINGS * EPS * (error[1:] + error[:-1])
-        first = np.flatnonzero(np.append(True, moved.any(-1)))
+            plane = coef[some] = self.through(basis[some])
+            # A plane repeats if it passes through the next basis too, as far as rounding can tell.
+            following = (some + 1) % len(basis)
+            X, X_next = self.X[basis[some]], self.X[basis[following]]
+            size = apply(np.maximum(abs(X), abs(X_next)), abs(plane)).max(-1, keepdims=True)
+            leverage = abs(np.linalg.solve(X.mT, X_next.mT)).sum(1)
+            off = abs(self.y[basis[following]] - apply(X_next, plane))
+            moved[following] = (off > SAME_PLANE_ROUNDINGS * EPS * size * (1 + leverage)).any(-1)
+        moved[0] = True
+        first = np.flatnonzero(moved)
         return coef[first], first
 
 
@@ -123,11 +129,11 @@ def optimum_near(design: Design, tau: np.ndarray, coef: np.ndarray) -> tuple[Opt
 def follow(
     design: Design, start: Optimum, pull: np.ndarray, end: np.ndarray, least_move: float = 0.0
 ) -> Pieces:
-    """Follow each member's pull (B, p) from t = 0 to `end` (B,), or until the loss is unbounded.
+    """Follow each whitened pull (B, p) from t = 0 to `end` (B,), or until the loss is unbounded.
 
-    Beyond `end`, a member goes on until its fitted values are about to move by `least_move`.
+    A member whose fitted values have moved by `least_move` goes on until they would do so again.
     """
-    pull, parts = pull @ design.whitener, list[Pieces]()
+    parts: list[Pieces] = []
     for some in design.in_batches(len(end)):
         goal = Goal(some, pull[some], end[some, None], least_move)
         parts += _rounds(design, start.take(some), goal)
@@ -144,11 +150,16 @@ class Goal(NamedTuple):
 
 
 class Walk:
-    """Members pivoting on some of the rows, in place. No other row is within `radius`."""
+    """Members pivoting on some of the rows, in place. No other row is within `radius`.
 
-    def __init__(self, design: Design, at: Optimum, goal: Goal, t: np.ndarray) -> None:
+    A member is `away` once it has left the plane that it started on.
+    """
+
+    def __init__(
+        self, design: Design, at: Optimum, goal: Goal, t: np.ndarray, away: np.ndarray
+    ) -> None:
         box, self.vertex, prices = _afresh(design, at)
-        self.design, self.goal, self.t = design, goal, t
+        self.design, self.goal, self.t, self.away = design, goal, t, away
         self.batch, self.lengths = design.batch(at.tau), design.lengths
         self.rows = np.arange(len(design.y))[None]
         self.members = np.arange(len(t))[:, None]
@@ -157,7 +168,7 @@ class Walk:
         # How far each basis row's dual is above its lower bound.
         self.held = pick(self.vertex.dual, at.basis) - pick(box.low, at.basis) + prices.change
         self.held -= t * apply(self.vertex.inverse.mT, goal.pull)
-        self.rounding = prices.rounding[:, :1] / prices.edges[:, :1]
+        self.rounding = prices.rounding[:, :1] / prices.edges[:, :1] / design.blur
         self.radius, self.moved = np.full_like(t, np.inf), np.zeros_like(goal.pull)
         self.active, self.finished = np.ones(t.shape, bool), np.zeros(t.shape, bool)
 
@@ -189,16 +200,16 @@ class Walk:
 
         approach = self.batch.fitted(edge)
         approach *= self.side
-        ahead = approach > PARALLEL * edge_length * self.lengths
+        ahead = approach > PARALLEL * self.design.blur * edge_length * self.lengths
         when = np.where(ahead, vertex.distance / approach, np.inf)
         row = when.argmin(-1)[:, None]
         step, t = pick(when, row).clip(0), self.t + wait
         certain = np.minimum(step * edge_length, self.radius - _length(self.moved))
-        finished = self.active & (
-            np.isinf(certain) | (t >= goal.end) & (certain >= goal.least_move)
-        )
+        real = certain >= goal.least_move
+        finished = self.active & (np.isinf(certain) | (t >= goal.end) & (real | ~self.away))
         going = self.active & ~finished & (_length(self.moved + step * edge) < self.radius)
         self.active, self.finished = going, self.finished | finished
+        self.away = self.away | going & real
 
         step, leaving = np.where(going, step, 0), going & (np.arange(len(w.T)) == slot)
         self.t, self.moved = np.where(going, t, self.t), self.moved + step * edge
@@ -222,9 +233,9 @@ def _rounds(design: Design, at: Optimum, goal: Goal) -> Iterator[Pieces]:
     """Each round starts free of drift, pivots once on all rows, and then on the nearest ones."""
     m, p = design.X.shape
     band = min(int(BAND_PER_ROOT * np.sqrt(m * p)), m - p)
-    t = np.zeros_like(goal.end)
+    t, away = np.zeros_like(goal.end), np.zeros(goal.end.shape, bool)
     for _ in range(PIVOTS_PER_ROW * m):
-        walk = Walk(design, at, goal, t)
+        walk = Walk(design, at, goal, t, away)
         yield walk.pivot()
         above = walk.side > 0
         walk.keep_nearest(band)
@@ -236,7 +247,8 @@ def _rounds(design: Design, at: Optimum, goal: Goal) -> Iterator[Pieces]:
         on = np.flatnonzero(~walk.finished)
         if not len(on):
             return
-        at, t = Optimum(at.tau, pick(walk.rows, walk.vertex.basis), above).take(on), walk.t[on]
+        at = Optimum(at.tau, pick(walk.rows, walk.vertex.basis), above).take(on)
+        t, away = walk.t[on], walk.away[on]
         goal = Goal(goal.member[on], goal.pull[on], goal.end[on], goal.least_move)
     raise ArithmeticError("rounding makes the parametric simplex cycle")
 
@@ -244,7 +256,7 @@ def _rounds(design: Design, at: Optimum, goal: Goal) -> Iterator[Pieces]:
 def _afresh(design: Design, at: Optimum) -> tuple[Box, Vertex, Prices]:
     """The vertex of a basis. Rows keep their sides: one that seems to have crossed is tied."""
     batch = design.batch(at.tau)
-    box = Box(*batch.dual_bounds(), design.lengths)
+    box = Box(*batch.dual_bounds(), design.blur * design.lengths)
     resid = design.y - design.through(at.basis) @ design.X.T
     tied = (resid == 0) | ((resid > 0) != at.above)
     # Tied rows need a new order for each vertex, spread from 0 so that few of them are near.
