@@ -3,22 +3,23 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 QUIET_SECONDS = 1.0
 
 
 def with_progress(
-    items: Iterable[Item], total: int, label: str, show: bool | None
-) -> Iterator[Item]:
+    numbers: Iterable[int], total: int, label: str, show: bool | None
+) -> Iterator[int]:
+    """Rising numbers of items out of `total`. Those that other threads took may be missing."""
     if show is None:
         show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    start, remaining = time.monotonic(), iter(items)
-    for done, item in enumerate(remaining, 1):
-        yield item
-        if show and done < total and time.monotonic() - start > QUIET_SECONDS:
+    start, remaining = time.monotonic(), iter(numbers)
+    for number in remaining:
+        yield number
+        if show and number + 1 < total and time.monotonic() - start > QUIET_SECONDS:
             from tqdm.auto import tqdm
 
-            yield from tqdm(remaining, label, total, leave=False, initial=done)
+            with tqdm(None, label, total, leave=False, initial=number + 1) as bar:
+                for later in remaining:
+                    yield later
+                    bar.update(later + 1 - bar.n)

@@ -1,23 +1,22 @@
 """Running kernels over blocks of rows and slices of members, on NumPy unless JAX is chosen."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from qrscale.backend.primitives import Array
 from qrscale.backend.progress import with_progress
+from qrscale.backend.threads import map_threads, serial_blas
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Importing JAX and compiling take about this long, so shorter work is done sooner without.
 COMPILE_SECONDS = 8.0
-MAX_THREADS = 4  # beyond this, threads mostly wait for the interpreter lock
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Backend:
     """Runs kernels uncompiled, on NumPy."""
 
     progress: bool | None = None
+    threaded_blas: bool = False  # for one wide problem, which our own threads cannot share
     # Sizes, in numbers, that keep a kernel's arrays in cache.
     block_size: int = 2**18
     slice_size: int = 2**19
@@ -32,9 +32,12 @@ class Backend:
     swept_per_solved: int = 250  # rows that can be swept in the time that solving one takes
     straggler_seconds: float = 0.02  # work that is left to NumPy sooner than compiled for
 
-    def scope(self) -> AbstractContextManager[Any]:
-        """The settings that kernels need. They hold in the calling thread alone."""
-        return np.errstate(all="ignore")  # trouble comes back as an unproven member
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The settings that kernels need, for as long as the calling thread runs them."""
+        blas = nullcontext() if self.threaded_blas else serial_blas()
+        with blas, np.errstate(all="ignore"):  # trouble comes back as an unproven member
+            yield
 
     def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:
         """Call a kernel. Arrays go by position and hashable settings by keyword."""
@@ -66,14 +69,8 @@ class Backend:
             with self.scope():
                 return work(item)
 
-        threads = min(len(items), os.cpu_count() or 1, MAX_THREADS)
-        if threads <= 1:
-            return list(with_progress(map(scoped, items), len(items), label, self.progress))
-        pool = ThreadPoolExecutor(threads)
-        try:
-            return list(with_progress(pool.map(scoped, items), len(items), label, self.progress))
-        finally:
-            pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
+        watch = partial(with_progress, total=len(items), label=label, show=self.progress)
+        return map_threads(scoped, items, watch)
 
     def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
         """Members of like size, a cache's worth at a time, with the rows to pad them to."""

@@ -1,9 +1,13 @@
 """Choosing the backend, from the size of the problem alone."""
 
+from dataclasses import replace
+
 from qrscale.backend import choose_backend
 from qrscale.direct.solver import Solver, numpy_seconds
 from qrscale.problem.options import Options
 from qrscale.screening.newton import least_band
+
+WIDE = 128  # columns from which BLAS's threads speed up one problem's matrix products
 
 
 def solver_for(options: Options, members: int, rows: float, columns: int) -> Solver:
@@ -11,4 +15,5 @@ def solver_for(options: Options, members: int, rows: float, columns: int) -> Sol
     sweeping = 1e-9 * rows * (15 + columns / 2)
     seconds = members * (sweeping + numpy_seconds(solved, columns))
     backend = choose_backend(options.backend, seconds, options.progress)
+    backend = replace(backend, threaded_blas=members == 1 and columns >= WIDE)
     return Solver(backend, "ipm" if options.method == "auto" else options.method)

@@ -19,9 +19,9 @@ def onestep_draws(estimate: Estimate, draws: int, clusters: np.ndarray | None, s
     hessian = guarded(rows, bandwidth(rows.tau, rows.n)).hessian
     scheme, pulls = resamples.scheme, np.empty((draws, *rows.coef.shape))
     size = max(1, CHUNK_BYTES // (8 * scheme.units))
-    starts = range(0, draws, size)
-    for start in with_progress(starts, len(starts), "resampling", estimate.options.progress):
-        chunk = np.arange(start, min(start + size, draws))
+    chunks = np.array_split(np.arange(draws), -(-draws // size))
+    for at in with_progress(range(len(chunks)), len(chunks), "resampling", estimate.options.progress):
+        chunk = chunks[at]
         codes = scheme.codes(chunk)
         for t, tau in enumerate(rows.tau):
             scores = rows.weight * (tau - (rows.residuals(t) < 0))

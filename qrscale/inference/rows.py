@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from qrscale.backend.runner import MAX_THREADS, Backend
+from qrscale.backend.runner import Backend
+from qrscale.backend.threads import MAX_THREADS
 from qrscale.inference.estimate import Estimate
 from qrscale.problem.sample import Sample
 

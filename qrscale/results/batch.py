@@ -65,7 +65,7 @@ class Batch(Result):
             options["cluster"] = self.source.labels(options["cluster"], "cluster")
         members = np.flatnonzero(~self.empty).tolist()
         summaries, failures, remarks = {}, {}, {}
-        for i in with_progress(members, len(members), "summaries", self.options.progress):
+        for i in with_progress(members, len(self.empty), "summaries", self.options.progress):
             with warnings.catch_warnings(record=True, action="always") as caught:
                 try:
                     summaries[i] = self._fit_at(i).summary(se, **options)

@@ -1,0 +1,78 @@
+"""Sharing work among threads, and keeping BLAS's own threads out of their way."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 8  # beyond this, threads mostly wait for the interpreter lock
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _SerialBlas:
+    """BLAS has one limit for the process, so the last of our callers to leave restores it."""
+
+    def __init__(self) -> None:
+        self.lock, self.limit, self.holders = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.lock:
+            if not self.holders:
+                self.limit.enter_context(_blas().limit(limits=1))
+            self.holders += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.holders -= 1
+                if not self.holders:
+                    self.limit.close()
+
+
+# Threaded BLAS calls queue behind each other, and their workers then spin: that halves our speed.
+serial_blas = _SerialBlas()
+
+
+def map_threads(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    watch: Callable[[Iterator[int]], Iterator[int]] = iter,
+) -> list[Result]:
+    """`work` on each item. The calling thread takes its share, drawing item numbers by `watch`."""
+    results: list[Any] = [None] * len(items)
+    waiting, helpers = iter(range(len(items))), min(len(items), thread_count()) - 1
+
+    def drain(numbers: Iterator[int]) -> None:
+        try:
+            for number in numbers:
+                results[number] = work(items[number])
+        finally:
+            list(waiting)  # so that after an error or Ctrl-C the others stop too
+
+    if helpers < 1:
+        drain(watch(waiting))
+        return results
+    with serial_blas(), ThreadPoolExecutor(helpers) as pool:
+        shares = [pool.submit(drain, waiting) for _ in range(helpers)]
+        drain(watch(waiting))
+        for share in shares:
+            share.result()
+    return results
