@@ -13,7 +13,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from qrscale.backend import Array, Backend, namespace
-from qrscale.backend.primitives import EPS, apply, invert, pick, repeat
+from qrscale.backend.loops import repeat
+from qrscale.backend.primitives import EPS, apply, invert, pick
 from qrscale.direct import Task, kernel
 from qrscale.engine import solve_stack
 from qrscale.problem.batch import Batch

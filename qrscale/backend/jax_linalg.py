@@ -5,6 +5,7 @@ LAPACK one at a time.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 SMALL_ORDER = 12
 
 
-def _each(function: Callable[[jax.Array], jax.Array], matrices: jax.Array) -> jax.Array:
+def _each(function: Callable[[jax.Array], Any], matrices: jax.Array) -> Any:
     return jax.lax.platform_dependent(
         matrices, cpu=lambda stack: jax.lax.map(function, stack), default=jax.vmap(function)
     )
@@ -21,6 +22,14 @@ def _each(function: Callable[[jax.Array], jax.Array], matrices: jax.Array) -> ja
 
 def invert(matrices: jax.Array) -> jax.Array:
     return _each(jnp.linalg.inv, matrices)
+
+
+def pivot_rows(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def of(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+        factors, _, order = jax.lax.linalg.lu(matrix)
+        return order[: matrix.shape[1]].astype(int), abs(factors.diagonal())
+
+    return _each(of, matrices)
 
 
 def inverse_factor(grams: jax.Array) -> jax.Array:

@@ -1,12 +1,13 @@
-"""Loops, small solves and selection for kernels, on NumPy or JAX arrays alike."""
+"""Small solves and selection for kernels, on NumPy or JAX arrays alike."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from qrscale.backend.loops import while_loop
+
 Array = Any  # a NumPy or JAX array
-State = TypeVar("State")
 
 EPS = float(np.finfo(float).eps)
 GOLDEN = 0.6180339887498949  # its multiples spread evenly over (0, 1), modulo 1
@@ -16,36 +17,6 @@ TINY = 1e-280  # keeps a divisor from 0, with room left to multiply the quotient
 
 def namespace(array: Array) -> Any:
     return np if isinstance(array, np.ndarray | np.generic) else array.__array_namespace__()
-
-
-def while_loop(
-    xp: Any, unfinished: Callable[[State], Array], step: Callable[[State], State], state: State
-) -> State:
-    if xp is not np:
-        import jax
-
-        return jax.lax.while_loop(unfinished, step, state)
-    while unfinished(state):
-        state = step(state)
-    return state
-
-
-def repeat(xp: Any, times: int, step: Callable[[Array, State], State], state: State) -> State:
-    if xp is not np:
-        import jax
-
-        return jax.lax.fori_loop(0, times, step, state)
-    for turn in range(times):
-        state = step(turn, state)
-    return state
-
-
-def only_if(xp: Any, needed: Array, compute: Callable[[], State], otherwise: State) -> State:
-    if xp is not np:
-        import jax
-
-        return jax.lax.cond(needed, compute, lambda: otherwise)
-    return compute() if needed else otherwise
 
 
 def pick(values: Array, index: Array) -> Array:
@@ -96,6 +67,18 @@ def inverse_factor(gram: Array) -> Array:
     from qrscale.backend import jax_linalg
 
     return jax_linalg.inverse_factor(gram)
+
+
+def pivot_rows(matrices: Array) -> tuple[Array, Array]:
+    """The rows (B, p) that LU with partial pivoting takes from (B, m, p), and the pivots' sizes."""
+    if not isinstance(matrices, np.ndarray):
+        from qrscale.backend import jax_linalg
+
+        return jax_linalg.pivot_rows(matrices)
+    from scipy.linalg import lu
+
+    places, _, upper = lu(matrices, p_indices=True, check_finite=False)
+    return places.argsort()[:, : matrices.shape[-1]], abs(upper.diagonal(axis1=1, axis2=2))
 
 
 def gram_solver(gram: Array, ridge: Array = 0.0) -> Callable[[Array], Array]:

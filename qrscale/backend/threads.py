@@ -1,6 +1,7 @@
 """Sharing work among threads, and keeping BLAS's own threads out of their way."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,8 @@ def thread_count() -> int:
 
 
 @cache
-def _blas() -> Any:
+def _blas(_with_scipy: bool) -> Any:
+    """The BLAS libraries that are loaded. SciPy brings a second one."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
@@ -36,7 +38,7 @@ class _SerialBlas:
     def __call__(self) -> Iterator[None]:
         with self.lock:
             if not self.holders:
-                self.limit.enter_context(_blas().limit(limits=1))
+                self.limit.enter_context(_blas("scipy.linalg" in sys.modules).limit(limits=1))
             self.holders += 1
         try:
             yield

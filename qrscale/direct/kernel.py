@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qrscale.backend.primitives import Array, apply, only_if
-from qrscale.direct.bound import proven_gap
+from qrscale.backend.loops import only_if
+from qrscale.backend.primitives import Array, apply
 from qrscale.ipm import interior_point
 from qrscale.irls import reweighted_least_squares
 from qrscale.problem.batch import Batch, Guess, largest, total
+from qrscale.simplex.bound import proven_gap
 from qrscale.simplex.finish import Frames, Proof, finish
 from qrscale.smoothing import finite_smoothing
 
@@ -69,19 +70,20 @@ def approximate(task: Task, *, method: str) -> tuple[Array]:
 
 def solve(task: Task, *, method: str) -> Solution:
     frames, start = _frames(task)
-    white, xp, m = frames.white, frames.white.xp, task.X.shape[1]
-
-    def objective(resid: Array) -> Array:
-        return total(white.losses(resid)[:, :m])
-
+    white, xp = frames.white, frames.white.xp
+    # A pull's row has a large loss of its own, which is no part of the objective.
+    real = xp.arange(white.y.shape[-1])[None] < task.X.shape[1]
     if task.tol is None:
         proof = finish(frames, METHODS[method](white, None), None)
     else:
-        # A pull's row has a large loss of its own, which the tolerance must not grow with.
-        share = objective(white.y) / total(white.losses(white.y))
-        guess = METHODS[method](white, TOLERANCE_SHARE * share * task.tol[:, None])
-        proof = _finish_within(frames, start, guess, lambda r: task.tol[:, None] * objective(r))
-    loss, exact, gap = objective(proof.resid), proof.exact, xp.maximum(proof.gap, 0)
+        shares, losses = task.tol[:, None] * real, white.losses(white.y)
+        guess = METHODS[method](white, TOLERANCE_SHARE * total(shares * losses) / total(losses))
+        proof = _finish_within(frames, start, guess, shares)
+    loss, exact, gap = (
+        total(white.losses(proof.resid) * real),
+        proof.exact,
+        xp.maximum(proof.gap, 0),
+    )
     # An exact fit has only rounding left in its loss and its gap.
     gap = xp.where((gap == 0) | (exact & (2 * gap >= loss)), 0, gap / loss)
     valid = exact if task.tol is None else exact | (gap <= task.tol[:, None])
@@ -91,23 +93,19 @@ def solve(task: Task, *, method: str) -> Solution:
     return Solution(proof.coef, *(field[:, 0] for field in (loss, *flags)))
 
 
-def _finish_within(
-    frames: Frames, start: Array, guess: Guess, allowed: Callable[[Array], Array]
-) -> Proof:
+def _finish_within(frames: Frames, start: Array, guess: Guess, shares: Array) -> Proof:
     """Keep each guess whose gap is proven small enough, and pivot the others until theirs is."""
     white, xp = frames.white, frames.white.xp
 
-    def bound(resid: Array) -> Array:
-        return proven_gap(white, resid, allowed(resid))
-
     def pivot_on() -> Proof:
-        proof = finish(frames, guess, lambda resid: bound(resid) <= allowed(resid))
-        return proof._replace(gap=xp.where(proof.exact, proof.gap, bound(proof.resid)))
+        proof = finish(frames, guess, shares)
+        gap = proven_gap(white, proof.resid, shares)[0]
+        return proof._replace(gap=xp.where(proof.exact, proof.gap, gap))
 
     coef = start + apply(frames.whitener, guess.coef)
     resid = frames.raw.y - frames.raw.fitted(coef)
-    gap, no = bound(resid), xp.zeros(white.tau.shape, bool)
-    early, enough = Proof(coef, resid, gap, no, no), gap <= allowed(resid)
+    (gap, enough), no = proven_gap(white, resid, shares), xp.zeros(white.tau.shape, bool)
+    early = Proof(coef, resid, gap, no, no)
     later = only_if(xp, ~enough.all(), pivot_on, early)
     return Proof(*(xp.where(enough, *pair) for pair in zip(early, later, strict=True)))
 

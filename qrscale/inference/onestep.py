@@ -20,7 +20,9 @@ def onestep_draws(estimate: Estimate, draws: int, clusters: np.ndarray | None, s
     scheme, pulls = resamples.scheme, np.empty((draws, *rows.coef.shape))
     size = max(1, CHUNK_BYTES // (8 * scheme.units))
     chunks = np.array_split(np.arange(draws), -(-draws // size))
-    for at in with_progress(range(len(chunks)), len(chunks), "resampling", estimate.options.progress):
+    for at in with_progress(
+        range(len(chunks)), len(chunks), "resampling", estimate.options.progress
+    ):
         chunk = chunks[at]
         codes = scheme.codes(chunk)
         for t, tau in enumerate(rows.tau):

@@ -99,7 +99,9 @@ class _Refits:
                 waiting, min(-(-len(waiting) * per_draw // CHUNK_BYTES), len(waiting))
             )
             label = f"resampling at tau {plane.tau:g}"
-            for at in with_progress(range(len(chunks)), len(chunks), label, self.solver.backend.progress):
+            for at in with_progress(
+                range(len(chunks)), len(chunks), label, self.solver.backend.progress
+            ):
                 chunk = chunks[at]
                 coef[chunk] = self._solve_chunk(
                     plane, near, chunk, FIRST_DISPLACEMENTS * displacement

@@ -9,7 +9,8 @@ as fast. The vertex itself and its proof are computed afterwards, in float64.
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import Array, gram_solver, while_loop
+from qrscale.backend.loops import while_active
+from qrscale.backend.primitives import Array, gram_solver
 from qrscale.problem.batch import Batch, Guess, largest, total
 
 MAX_ITERATIONS = 60
@@ -30,7 +31,6 @@ class Point(NamedTuple):
     gap: Array  # (B, 1)
     infeasibility: Array  # (B, 1)
     active: Array  # (B, 1)
-    iteration: Array
 
 
 def interior_point(batch: Batch, tol: Array | None) -> Guess:
@@ -43,11 +43,8 @@ def interior_point(batch: Batch, tol: Array | None) -> Guess:
     enough = (
         2 * y.shape[-1] * RESOLVED * unit.typical(unit.w * unit.y) * 4 * unit.tau * (1 - unit.tau)
     )
-    point = while_loop(
-        xp,
-        lambda point: point.active.any() & (point.iteration < MAX_ITERATIONS),
-        lambda point: _iterate(unit, low, enough, tol, point),
-        _centred_start(unit),
+    point = while_active(
+        xp, MAX_ITERATIONS, _iterate, (unit, low, enough, tol), _centred_start(unit)
     )
     # The nearer bound gives the dual to more digits.
     dual = xp.where(
@@ -66,9 +63,7 @@ def _centred_start(batch: Batch) -> Point:
     smaller = width + width * (width / (xp.sqrt(half * half + width * width) + half))
     over, under = smaller + xp.maximum(resid, 0), smaller - xp.minimum(resid, 0)
     coef, gap = xp.zeros((len(mu), batch.columns.shape[1]), mu.dtype), 2 * resid.shape[-1] * mu
-    return Point(
-        coef, over, under, mu / under, mu / over, gap, xp.ones_like(mu), mu > 0, xp.asarray(0)
-    )
+    return Point(coef, over, under, mu / under, mu / over, gap, xp.ones_like(mu), mu > 0)
 
 
 def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: Point) -> Point:
@@ -109,6 +104,4 @@ def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: 
     active = point.active & ((gap > enough) | (infeasibility > FEASIBLE)) & (gap > enough / 1e4)
     # Where float32 breaks down, the gap is NaN and the member stops at its last sound plane.
     coef = xp.where(point.active & xp.isfinite(gap), coef + primal_length * d_coef, coef)
-    return Point(
-        coef, over, under, to_low, to_high, gap, infeasibility, active, point.iteration + 1
-    )
+    return Point(coef, over, under, to_low, to_high, gap, infeasibility, active)

@@ -7,7 +7,8 @@ to the exact finish.
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import Array, gram_solver, while_loop
+from qrscale.backend.loops import while_active
+from qrscale.backend.primitives import Array, gram_solver
 from qrscale.problem.batch import Batch, Guess, total
 
 MAX_STEPS = 100
@@ -19,19 +20,13 @@ STEPS_LEFT = 20  # the gap is about this many times what the last step gained
 class State(NamedTuple):
     guess: Guess
     active: Array  # (B, 1)
-    steps: Array
 
 
 def reweighted_least_squares(batch: Batch, tol: Array | None) -> Guess:
     """Solve from coef = 0, until progress stalls or the relative gap seems to be under `tol`."""
     xp, (_, p, m), count = batch.xp, batch.columns.shape, len(batch.tau)
     start = Guess(xp.zeros((count, p)), xp.zeros((count, m)))
-    return while_loop(
-        xp,
-        lambda state: state.active.any() & (state.steps < MAX_STEPS),
-        lambda state: _step(batch, tol, state),
-        State(start, batch.tau > 0, xp.asarray(0)),
-    ).guess
+    return while_active(xp, MAX_STEPS, _step, (batch, tol), State(start, batch.tau > 0)).guess
 
 
 def _step(batch: Batch, tol: Array | None, state: State) -> State:
@@ -46,4 +41,4 @@ def _step(batch: Batch, tol: Array | None, state: State) -> State:
     if tol is not None:
         enough = xp.maximum(enough, tol * total(batch.losses(resid)) / STEPS_LEFT)
     active = state.active & (total(gradient * move) > enough)
-    return State(Guess(coef + state.active * move, dual), active, state.steps + 1)
+    return State(Guess(coef + state.active * move, dual), active)

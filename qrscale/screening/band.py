@@ -65,12 +65,15 @@ def solve_band(
 def _task(table: Table, band: Band, some: Any, rows: int) -> Task:
     members = band.members.take(some)
     task = table.task(members, *band.rows.padded(some, rows - 1))  # the pull takes the last row
-    inner = np.asarray(task.w[:, None] @ task.X)[:, 0]
-    pull = table.score(members, band.outer[some], without=inner)
-    task = task._replace(start=band.centre[some], pull=pull, leash=LEASH)
+    # The check loss is abs(r) / 2 plus a linear term. With that in the pull, every band is a
+    # median regression, which takes fewer iterations than one far out in a tail.
+    pull = table.score(members, band.outer[some])
+    task = task._replace(
+        tau=np.full(len(some), 0.5), start=band.centre[some], pull=pull, leash=LEASH
+    )
     if band.allowed is None:
         return task
     # Half of the allowed gap is for the band, and half for rows that stray.
     resid = task.y - np.asarray(task.X @ task.start[..., None])[..., 0]
-    losses = task.w * resid * (members.tau[:, None] - (resid < 0))
+    losses = task.w * abs(resid) / 2
     return task._replace(tol=np.minimum(band.allowed[some] / 2 / losses.sum(-1), 0.5))

@@ -146,8 +146,8 @@ class Table:
         X, y, w = self.take(members.variant, index)
         return Task(X, y, w * scale, members.tau, self.whitener[None], pull=members.pull)
 
-    def score(self, members: Members, sides: np.ndarray, without: Any = 0.0) -> np.ndarray:
-        """The loss's downhill gradient, from the sum of w x side and less some rows' sum of w x."""
-        totals = of_members(self.survey.totals, members.variant) - without
+    def score(self, members: Members, sides: np.ndarray) -> np.ndarray:
+        """The loss's downhill gradient, from the sum of w x side."""
+        totals = of_members(self.survey.totals, members.variant)
         score = (members.tau[:, None] - 0.5) * totals + sides / 2
         return score if members.pull is None else score + members.pull

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import Array, apply, argmax, pick, repeat
+from qrscale.backend.loops import only_if, repeat
+from qrscale.backend.primitives import TINY, Array, apply, argmax, pick, pivot_rows
 from qrscale.problem.batch import Batch
 
 # A row is independent of the chosen ones if this share of its squared length lies outside them.
@@ -10,6 +11,9 @@ INDEPENDENT = 1e-11
 # Rows nearer than this share of a typical residual count as equally near, so that the most
 # independent of them is taken.
 EQUALLY_NEAR = 1e-9
+# From so many columns, a pass over the rows for each costs more than the interior point did.
+MANY_COLUMNS = 100
+CLOSENESS_RANGE = 1e-7  # so that what rounding leaves of a near row never beats a far one
 
 
 class Walk(NamedTuple):
@@ -21,7 +25,23 @@ class Walk(NamedTuple):
 
 
 def nearest_vertex(batch: Batch, resid: Array, lengths: Array) -> tuple[Array, Array]:
-    """Move to the nearest row p times over: those rows (B, p), and whether p were found.
+    """Independent rows (B, p) near the plane, and whether p were found."""
+    if batch.columns.shape[1] < MANY_COLUMNS:
+        return _walk(batch, resid, lengths)
+    found = _eliminate(batch, resid, lengths)
+    return only_if(batch.xp, ~found[1].all(), lambda: _walk(batch, resid, lengths), found)
+
+
+def _eliminate(batch: Batch, resid: Array, lengths: Array) -> tuple[Array, Array]:
+    """Gaussian elimination takes the largest rows first, so scale each by its closeness."""
+    near = CLOSENESS_RANGE * batch.typical(resid)
+    closeness = (near / (abs(resid) + near) + CLOSENESS_RANGE) * (batch.w > 0)
+    basis, pivots = pivot_rows((batch.columns * (closeness / (lengths + TINY))[:, None]).mT)
+    return basis, (pivots > INDEPENDENT**0.5 * pick(closeness, basis)).all(-1, keepdims=True)
+
+
+def _walk(batch: Batch, resid: Array, lengths: Array) -> tuple[Array, Array]:
+    """Move to the nearest row p times over.
 
     No residual changes sign on the way, so from an optimum this ends at an optimal vertex.
     """

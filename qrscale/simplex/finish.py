@@ -1,10 +1,11 @@
 """The exact finish: pivot to an optimal vertex and prove it on the data as given."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from qrscale.backend.primitives import EPS, Array, apply, gram_solver, invert, only_if, pick, while_loop
+from qrscale.backend.loops import only_if, while_active
+from qrscale.backend.primitives import EPS, Array, apply, gram_solver, invert, pick
 from qrscale.problem.batch import Batch, Guess, largest, total
+from qrscale.simplex.bound import proven_gap
 from qrscale.simplex.crossover import nearest_vertex
 from qrscale.simplex.pivot import (
     INFINITESIMAL,
@@ -32,6 +33,17 @@ class Frames(NamedTuple):
     whitener: Array  # (1 or B, p, q): raw coef = whitener @ white coef
 
 
+class Setting(NamedTuple):
+    """What stays the same from one round of pivots to the next."""
+
+    frames: Frames
+    sizes: Batch  # the raw batch in absolute values
+    box: Box
+    scale: Array  # (B, 1) of a typical residual
+    full_rank: Array  # (B, 1)
+    shares: Array | None  # (B, m) of each row's loss, that the gap may be
+
+
 class Checked(NamedTuple):
     """A vertex computed afresh from its basis, free of the drift of pivots."""
 
@@ -41,6 +53,7 @@ class Checked(NamedTuple):
     resid: Array  # (B, m)
     tied: Array  # (B, m) on the plane
     sound: Array  # (B, 1) the basis is well enough conditioned to believe
+    active: Array  # (B, 1) more pivots are needed
 
 
 class Proof(NamedTuple):
@@ -51,10 +64,10 @@ class Proof(NamedTuple):
     unique: Array  # (B, 1)
 
 
-def finish(frames: Frames, guess: Guess, good_enough: Callable[[Array], Array] | None) -> Proof:
+def finish(frames: Frames, guess: Guess, shares: Array | None) -> Proof:
     """Pivot from a guess in rounds, until a fresh check finds nothing left to do.
 
-    `good_enough(resid)` lets a member stop short of that.
+    With `shares`, a member stops short of that once its gap is within them.
     """
     white, xp = frames.white, frames.white.xp
     lengths = xp.sqrt((white.columns**2).sum(-2))
@@ -66,29 +79,8 @@ def finish(frames: Frames, guess: Guess, good_enough: Callable[[Array], Array] |
     margin = AT_BOUND * white.w
     dual = xp.where(guess.dual > box.low + margin, guess.dual, box.low)
     dual = xp.where(dual < box.high - margin, dual, box.high)
-    # Under a tolerance, short rounds look up more often.
-    limit = basis.shape[-1] * (8 if good_enough is None else 1) + 8
-
-    def check(basis: Array, dual: Array) -> Checked:
-        return _check(frames, sizes, box, scale, full_rank, basis, dual)
-
-    def unfinished(checked: Checked) -> Array:
-        active = full_rank & checked.prices.violated
-        return active if good_enough is None else active & ~good_enough(checked.resid)
-
-    def next_round(state: tuple[Checked, Array, Array]) -> tuple[Checked, Array, Array]:
-        checked, active, rounds = state
-        vertex = descend(white, box, checked[:2], active, limit, xp.inf).vertex
-        checked = check(vertex.basis, vertex.dual)
-        return checked, unfinished(checked), rounds + 1
-
-    first = check(basis, dual)
-    checked, _, _ = while_loop(
-        xp,
-        lambda state: state[1].any() & (state[2] < MAX_ROUNDS),
-        next_round,
-        (first, unfinished(first), xp.asarray(0)),
-    )
+    setting = Setting(frames, sizes, box, scale, full_rank, shares)
+    checked = while_active(xp, MAX_ROUNDS, _round, (setting,), _check(setting, basis, dual))
     coef, resid = _settled(frames, checked)
     gap = total(white.losses(resid) - checked.vertex.dual * resid)
     exact = checked.sound & (checked.prices.excess <= checked.prices.rounding).all(-1)[:, None]
@@ -99,16 +91,16 @@ def finish(frames: Frames, guess: Guess, good_enough: Callable[[Array], Array] |
     return Proof(coef, resid, gap, exact, unique)
 
 
-def _check(
-    frames: Frames,
-    sizes: Batch,
-    box: Box,
-    scale: Array,
-    full_rank: Array,
-    basis: Array,
-    dual: Array,
-) -> Checked:
-    raw, white, whitener = frames
+def _round(setting: Setting, checked: Checked) -> Checked:
+    # Under a tolerance, short rounds look up more often.
+    limit = checked.vertex.basis.shape[-1] * (8 if setting.shares is None else 1) + 8
+    white = setting.frames.white
+    vertex = descend(white, setting.box, checked[:2], checked.active, limit, white.xp.inf).vertex
+    return _check(setting, vertex.basis, vertex.dual)
+
+
+def _check(setting: Setting, basis: Array, dual: Array) -> Checked:
+    (raw, white, whitener), sizes, box, scale, full_rank, shares = setting
     xp = raw.xp
     inverse = invert(xp.where(full_rank[..., None], white.rows(basis), xp.eye(basis.shape[-1])))
     rows, y = raw.rows(basis), pick(raw.y, basis)
@@ -125,7 +117,11 @@ def _check(
     vertex = Vertex(basis, inverse, dual, untied_distance(white, resid, tied, scale))
     conditioned = largest(edges * pick(box.lengths, basis) ** 2) < MAX_CONDITION**2
     sound = full_rank & conditioned & xp.isfinite(tilt)
-    return Checked(vertex, price(white, box, vertex), coef, resid, tied, sound)
+    prices = price(white, box, vertex)
+    active = full_rank & prices.violated
+    if shares is not None:
+        active &= ~proven_gap(white, resid, shares)[1]
+    return Checked(vertex, prices, coef, resid, tied, sound, active)
 
 
 def _settled(frames: Frames, checked: Checked) -> tuple[Array, Array]:

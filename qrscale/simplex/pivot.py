@@ -7,7 +7,8 @@ the vertex is optimal if they are within their bounds.
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import EPS, GOLDEN, Array, apply, argmax, first_reaching, pick, while_loop
+from qrscale.backend.loops import while_active
+from qrscale.backend.primitives import EPS, GOLDEN, Array, apply, argmax, first_reaching, pick
 from qrscale.problem.batch import Batch, total
 
 DUAL_ROUNDINGS = 8  # the violation that rounding alone may cause
@@ -49,7 +50,6 @@ class Descent(NamedTuple):
     prices: Prices
     active: Array  # (B, 1)
     longest: Array  # (B, 1) the longest step taken
-    pivots: Array
 
 
 def untied_distance(batch: Batch, resid: Array, tied: Array, scale: Array) -> Array:
@@ -79,7 +79,7 @@ def exchange(batch: Batch, vertex: Vertex, leaving: Array, row: Array) -> tuple[
     return xp.where(leaving, row, vertex.basis), inverse
 
 
-def long_step(batch: Batch, box: Box, descent: Descent) -> Descent:
+def long_step(batch: Batch, box: Box, far: Array, descent: Descent) -> Descent:
     """Follow the steepest edge past as many rows as still lower the loss."""
     xp, (vertex, prices) = batch.xp, descent[:2]
     slot = ((prices.excess - prices.rounding) / prices.edges).argmax(-1)[:, None]
@@ -105,22 +105,12 @@ def long_step(batch: Batch, box: Box, descent: Descent) -> Descent:
     )
     prices = price(batch, box, vertex)
     longest = xp.maximum(descent.longest, step)
-    return Descent(vertex, prices, moving & prices.violated, longest, descent.pivots + 1)
+    return Descent(vertex, prices, moving & prices.violated & (longest < far), longest)
 
 
 def descend(
     batch: Batch, box: Box, start: tuple[Vertex, Prices], active: Array, limit: int, far: Array
 ) -> Descent:
     """Pivot the active members to their optimum, but stop at `limit` pivots or a `far` step."""
-    xp = batch.xp
-
-    def step(descent: Descent) -> Descent:
-        descent = long_step(batch, box, descent)
-        return descent._replace(active=descent.active & (descent.longest < far))
-
-    return while_loop(
-        xp,
-        lambda descent: descent.active.any() & (descent.pivots < limit),
-        step,
-        Descent(*start, active & start[1].violated, xp.zeros(active.shape), xp.asarray(0)),
-    )
+    first = Descent(*start, active & start[1].violated, batch.xp.zeros(active.shape))
+    return while_active(batch.xp, limit, long_step, (batch, box, far), first)

@@ -7,7 +7,8 @@ they do, so extrapolating to 0 gives the exact solution.
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import EPS, Array, gram_solver, only_if, while_loop
+from qrscale.backend.loops import only_if, while_active
+from qrscale.backend.primitives import EPS, Array, gram_solver
 from qrscale.problem.batch import Batch, Guess, largest, total
 from qrscale.smoothing.line_search import step_length
 
@@ -36,12 +37,8 @@ def finite_smoothing(batch: Batch, tol: Array | None) -> Guess:
     threshold = FIRST_THRESHOLD * scale * xp.ones_like(batch.tau)
     coef = xp.zeros((len(threshold), batch.columns.shape[1]))
     nothing = Guess(coef, xp.zeros((len(coef), batch.y.shape[-1])))
-    return while_loop(
-        xp,
-        lambda state: state.active.any(),
-        lambda state: _step(batch, tol, ROUNDINGS * EPS * scale, state),
-        State(coef, threshold, nothing, batch.tau > 0, xp.asarray(0)),
-    ).result
+    start = State(coef, threshold, nothing, batch.tau > 0, xp.asarray(1))
+    return while_active(xp, MAX_STEPS, _step, (batch, tol, ROUNDINGS * EPS * scale), start).result
 
 
 def _step(batch: Batch, tol: Array | None, least_threshold: Array, state: State) -> State:

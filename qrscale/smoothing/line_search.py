@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from qrscale.backend.primitives import TINY, Array, while_loop
+from qrscale.backend.loops import while_active
+from qrscale.backend.primitives import TINY, Array, namespace
 from qrscale.problem.batch import Batch
 
 MAX_TRIALS = 40
@@ -15,7 +16,6 @@ class Search(NamedTuple):
     short: Array  # (B, 1) the longest length known to be too short
     long: Array
     active: Array
-    trials: Array
 
 
 def step_length(batch: Batch, resid: Array, fall: Array, active: Array) -> Array:
@@ -24,27 +24,27 @@ def step_length(batch: Batch, resid: Array, fall: Array, active: Array) -> Array
     The slope is piecewise linear in t, so Newton's method inside a bracket needs no sort.
     """
     xp, pressure = batch.xp, batch.w * fall
-    stiffness = pressure * fall
-
-    def trial(search: Search) -> Search:
-        length, moved = search.length, resid - search.length * fall
-        score = moved.clip(batch.tau - 1, batch.tau)
-        descent = xp.vecdot(pressure, score)[:, None]
-        correction = descent / (xp.vecdot(stiffness, score == moved)[:, None] + TINY)
-        short = xp.where(descent > 0, length, search.short)
-        long = xp.where(descent > 0, search.long, length)
-        newton = length + correction
-        inside = (newton >= short) & (newton <= xp.minimum(long, EXPANSION * length))
-        middle = xp.where(short > 0, (short + long) / 2, long / EXPANSION)
-        following = xp.where(inside, newton, xp.minimum(middle, EXPANSION * length))
-        found = inside & (abs(correction) <= ACCURACY * length)
-        length = xp.where(search.active, following, length)
-        return Search(length, short, long, search.active & ~found, search.trials + 1)
-
     one = xp.ones(active.shape)
-    return while_loop(
-        xp,
-        lambda search: search.active.any() & (search.trials < MAX_TRIALS),
-        trial,
-        Search(one, 0 * one, xp.inf * one, active, xp.asarray(0)),
+    line = batch.tau, resid, fall, pressure, pressure * fall
+    return while_active(
+        xp, MAX_TRIALS, _trial, line, Search(one, 0 * one, xp.inf * one, active)
     ).length
+
+
+def _trial(
+    tau: Array, resid: Array, fall: Array, pressure: Array, stiffness: Array, search: Search
+) -> Search:
+    xp, length = namespace(tau), search.length
+    moved = resid - length * fall
+    score = moved.clip(tau - 1, tau)
+    descent = xp.vecdot(pressure, score)[:, None]
+    correction = descent / (xp.vecdot(stiffness, score == moved)[:, None] + TINY)
+    short = xp.where(descent > 0, length, search.short)
+    long = xp.where(descent > 0, search.long, length)
+    newton = length + correction
+    inside = (newton >= short) & (newton <= xp.minimum(long, EXPANSION * length))
+    middle = xp.where(short > 0, (short + long) / 2, long / EXPANSION)
+    following = xp.where(inside, newton, xp.minimum(middle, EXPANSION * length))
+    found = inside & (abs(correction) <= ACCURACY * length)
+    length = xp.where(search.active, following, length)
+    return Search(length, short, long, search.active & ~found)

@@ -6,13 +6,15 @@ from qrscale.problem.batch import Batch, largest, total
 WIDTH_TRIALS = 3
 
 
-def proven_gap(batch: Batch, resid: Array, allowed: Array) -> Array:
-    """Loss minus the objective of a feasible dual, or infinity if none is found.
+def proven_gap(batch: Batch, resid: Array, shares: Array) -> tuple[Array, Array]:
+    """Loss minus the objective of a feasible dual, if one is found, and whether that is allowed.
 
-    The duals of rows near the plane are drawn in from their bounds, at a cost of about half the
-    `allowed` gap, and that room is used to reach X'd = 0. The farthest row's stays at its bound.
+    The allowed gap is a share of each row's loss. The duals of rows near the plane are drawn in
+    from their bounds, at a cost of about half of it, and that room is used to reach X'd = 0. The
+    farthest row's stays at its bound.
     """
     xp, losses = batch.xp, batch.losses(resid)
+    allowed = total(shares * losses)
     widest = largest(abs(resid) * (batch.w > 0)) / 2 + TINY
 
     def softened(width: Array) -> tuple[Array, Array]:
@@ -28,4 +30,5 @@ def proven_gap(batch: Batch, resid: Array, allowed: Array) -> Array:
     dual = dual - room * used
     within = largest(abs(used) * (room > 0)) <= 1
     balanced = largest(abs(batch.column_sums(dual))) <= 1e-13 * total(abs(dual))
-    return xp.where(within & balanced, total(losses - dual * resid), xp.inf)
+    gap = xp.where(within & balanced, total(losses - dual * resid), xp.inf)
+    return gap, gap <= allowed
