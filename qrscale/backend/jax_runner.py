@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qrscale.backend.primitives import Array
+from qrscale.backend.primitives import Array, gather_rows
 from qrscale.backend.runner import Backend, Result
 
 LEAST_ROWS = 32
@@ -69,6 +69,10 @@ class AcceleratorBackend(JaxBackend):
     def place(self, array: Array) -> Array:
         return jnp.asarray(array)
 
+    def fetch(self, array: Array, rows: np.ndarray) -> np.ndarray:
+        filled = np.pad(rows, (0, self.padded(max(len(rows), 2**10), steps=1) - len(rows)))
+        return np.asarray(self.run(gather_rows, array, filled))[: len(rows)]
+
     def true_positions(self, mask: Array) -> np.ndarray:
         runs, ends = self.run(_count_in_runs, mask)
         count = int(ends[-1])
@@ -98,5 +102,10 @@ def jax_backend(progress: bool | None) -> Backend:
     # Several threads each hold a few arrays of this many 8-byte numbers.
     size = 2 ** (device.memory_stats()["bytes_limit"] // 256).bit_length() // 2
     return AcceleratorBackend(
-        progress, block_size=size, slice_size=size, members_at_once=1024, swept_per_solved=2500
+        progress,
+        block_size=size,
+        slice_size=size,
+        band_size=size,
+        members_at_once=1024,
+        swept_per_solved=2500,
     )

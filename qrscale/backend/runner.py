@@ -10,6 +10,7 @@ import numpy as np
 
 from qrscale.backend.primitives import Array
 from qrscale.backend.progress import with_progress
+from qrscale.backend.tally import Combine, Tally, merged
 from qrscale.backend.threads import map_threads, serial_blas
 
 Item = TypeVar("Item")
@@ -17,6 +18,7 @@ Result = TypeVar("Result")
 
 # Importing JAX and compiling take about this long, so shorter work is done sooner without.
 COMPILE_SECONDS = 8.0
+FOLD_SHARES = 64  # enough to keep the threads level, and few enough that their sums stay small
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Backend:
     # Sizes, in numbers, that keep a kernel's arrays in cache.
     block_size: int = 2**18
     slice_size: int = 2**19
+    band_size: int = 2**22  # weights of resamples that are held at once
     members_at_once: int = 128  # that share a pass over the rows
     swept_per_solved: int = 250  # rows that can be swept in the time that solving one takes
     straggler_seconds: float = 0.02  # work that is left to NumPy sooner than compiled for
@@ -59,6 +62,10 @@ class Backend:
     def to_host(self, result: Result) -> Result:
         return result
 
+    def fetch(self, array: Array, rows: np.ndarray) -> np.ndarray:
+        """Some rows of an array that kernels work on."""
+        return np.asarray(array)[rows]
+
     def true_positions(self, mask: Array) -> np.ndarray:
         return np.flatnonzero(mask)
 
@@ -71,6 +78,19 @@ class Backend:
 
         watch = partial(with_progress, total=len(items), label=label, show=self.progress)
         return map_threads(scoped, items, watch)
+
+    def fold(
+        self,
+        work: Callable[[Item], Tally],
+        items: Sequence[Item],
+        label: str,
+        combine: Combine = np.add,
+    ) -> Tally:
+        """Merge the items' tallies, in an order that does not depend on the threads."""
+        size = -(-len(items) // FOLD_SHARES)
+        shares = [items[at : at + size] for at in range(0, len(items), size)]
+        tallies = self.map(lambda share: merged(map(work, share), combine), shares, label)
+        return merged(tallies, combine)
 
     def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
         """Members of like size, a cache's worth at a time, with the rows to pad them to."""

@@ -59,7 +59,8 @@ class Solver:
     method: str
 
     def solve(self, task: TaskOf, sizes: np.ndarray, columns: int) -> Solution:
-        return Solution(*self._map(kernel.solve, self.method, task, sizes, columns))
+        method = "ipm" if self.method == "auto" else self.method
+        return Solution(*self._map(kernel.solve, method, task, sizes, columns))
 
     def approximate(self, task: TaskOf, sizes: np.ndarray, columns: int) -> np.ndarray:
         return self._map(kernel.approximate, "ipm", task, sizes, columns)[0]

@@ -6,6 +6,6 @@ NaN or infinity in it raises `NonFiniteDesign` here.
 
 from qrscale.direct import Solution
 from qrscale.engine.groups import solve_groups, solve_stack
-from qrscale.engine.single import solve_quantiles
+from qrscale.engine.single import solve_quantiles, solve_sample
 
-__all__ = ["Solution", "solve_groups", "solve_quantiles", "solve_stack"]
+__all__ = ["Solution", "solve_groups", "solve_quantiles", "solve_sample", "solve_stack"]

@@ -85,7 +85,7 @@ def _solve_designs(designs: Designs, tau: np.ndarray, solver: Solver, options: O
         part = _solve_together(designs, groups, whiteners, tau, solver, options.tol)
         coef = np.where(kept[:, None], part.coef, np.nan)
         store(solution, groups, part._replace(coef=coef, unique=part.unique & kept.all(1)[:, None]))
-    members = Members(tau, np.zeros(len(tau), int))
+    members = Members.at(tau)
     for group in np.flatnonzero(alone):
         X, y, w = _one(designs, group)
         store(solution, group, solve_design(X, y[None], w, members, solver, options, None))

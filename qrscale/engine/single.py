@@ -5,10 +5,20 @@ import numpy as np
 from qrscale.backend import Array
 from qrscale.direct import Solution, Solver, of_members
 from qrscale.engine import lasso
-from qrscale.engine.plan import solver_for
+from qrscale.engine.plan import solver_for, solver_for_sample
 from qrscale.problem.options import Options
+from qrscale.problem.sample import Sample, Stream
 from qrscale.problem.whitening import require_usable
-from qrscale.screening import Members, Table, solve_table
+from qrscale.screening import Members, ResidentTable, StreamedTable, Table, passes, solve_table
+
+
+def solve_sample(sample: Sample | Stream, tau: np.ndarray, options: Options) -> Solution:
+    if isinstance(sample, Sample):
+        return solve_quantiles(sample.X, sample.y, sample.weights, tau, options)
+    solver = solver_for_sample(options, len(tau), sample)
+    with solver.backend.scope():
+        table = StreamedTable(sample, solver.backend, len(tau))
+        return _solve_table(table, Members.at(tau), solver, options)
 
 
 def solve_quantiles(
@@ -22,7 +32,7 @@ def solve_quantiles(
     """Fit X (n, p) at each tau (k,), with no penalty, one (p,), or one for each tau (k, p)."""
     solver = solver_for(options, len(tau), *X.shape)
     if penalty is None or penalty.ndim == 1:
-        members = Members(tau, np.zeros(len(tau), int))
+        members = Members.at(tau)
         return solve_design(X, y[None], weights, members, solver, options, penalty)
     # Penalties that spare the same columns have the same rank, and are solved together.
     pattern = np.unique(penalty > 0, axis=0, return_inverse=True)[1].ravel()
@@ -72,18 +82,20 @@ def _solve_rows(
     options: Options,
 ) -> Solution:
     with solver.backend.scope():
-        table = Table(X, y, w, solver.backend, len(members.tau))
-        if table.rank == 0:
-            return _without_columns(table, members)
-        solution = solve_table(table, members, solver, options.tol, options.preprocess)
+        table = ResidentTable(X, y, w, solver.backend, len(members.tau))
+        return _solve_table(table, members, solver, options)
+
+
+def _solve_table(table: Table, members: Members, solver: Solver, options: Options) -> Solution:
+    if table.rank == 0:
+        return _without_columns(table, members)
+    solution = solve_table(table, members, solver, options.tol, options.preprocess)
     coef = np.where(table.kept, solution.coef, np.nan)
     return solution._replace(coef=coef, unique=solution.unique & table.kept.all())
 
 
 def _without_columns(table: Table, members: Members) -> Solution:
     """A design of zeros fits 0 whatever its coefficients."""
-    count, tau = len(members.tau), members.tau[:, None]
-    y = of_members(table.y, members.variant)
-    losses = np.maximum(tau * y, (tau - 1) * y) * (1 if table.w is None else table.w)
-    coef, yes = np.full((count, table.p), np.nan), np.ones(count, bool)
-    return Solution(coef, losses.sum(-1), np.zeros(count), yes, ~yes)
+    zeros, yes = np.zeros((len(members.tau), table.p)), np.ones(len(members.tau), bool)
+    sums, _ = table.sweep(passes.certificate, members, zeros, zeros)
+    return Solution(zeros + np.nan, passes.objective(members.tau, sums), zeros[:, 0], yes, ~yes)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qrscale.engine import solve_quantiles
+from qrscale.engine import solve_sample
 from qrscale.inference.estimate import Estimate
 from qrscale.problem.options import require_choice
 
@@ -33,15 +33,7 @@ def halved_to_fit(tau: Any, h: Any) -> np.ndarray:
 
 def coef_spread(estimate: Estimate, h: Any) -> np.ndarray:
     """b(tau + h) - b(tau - h), shaped (k, rank)."""
-    sample, tau = estimate.sample, estimate.tau
     exact = replace(estimate.options, tol=None)  # a loose fit would drown so small a difference
-    edges = np.concatenate([tau - h, tau + h])
-    below, above = np.split(
-        solve_quantiles(sample.X, sample.y, sample.weights, edges, exact).coef, 2
-    )
+    edges = np.concatenate([estimate.tau - h, estimate.tau + h])
+    below, above = np.split(solve_sample(estimate.sample, edges, exact).coef, 2)
     return above - below
-
-
-def quantile_spread(estimate: Estimate, h: Any) -> np.ndarray:
-    """x'(b(tau + h) - b(tau - h)) for every row, shaped (k, n)."""
-    return coef_spread(estimate, h) @ estimate.sample.X.T

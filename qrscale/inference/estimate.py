@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrscale.problem.options import Options
-from qrscale.problem.sample import Sample
+from qrscale.problem.sample import Sample, Stream
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """An unpenalised fit, on a NumPy design without its collinear columns."""
+    """An unpenalised fit, on a design without its collinear columns."""
 
-    sample: Sample
+    sample: Sample | Stream
     tau: np.ndarray  # (k,)
     coef: np.ndarray  # (k, rank)
     options: Options

@@ -10,7 +10,7 @@ import numpy as np
 
 from qrscale.engine import solve_quantiles
 from qrscale.inference.density import bandwidth, coef_spread, halved_to_fit
-from qrscale.inference.rows import Rows
+from qrscale.inference.rows import Part, Rows, order_statistics
 from qrscale.problem.options import Options
 
 IQR_PER_SD = 1.34  # of a normal, rounded as quantreg rounds it
@@ -26,13 +26,13 @@ def pooled(rows: Rows, h: np.ndarray) -> np.ndarray:
 
 
 def sparsity(rows: Rows, t: int, h: float) -> float:
-    residuals = rows.scale * rows.residuals(t)
-    first = rows.count[residuals == 0].sum()
+    residuals = rows.whole.scale * rows.residuals(t, rows.whole)
+    first = rows.whole.count[residuals == 0].sum()
     size = max(rows.p + 1, np.ceil(rows.n * h)) + 1
     places = np.arange(first, min(first + size, rows.n))
     if len(places) < 2:
         return np.nan
-    nearest = np.sort(residuals[rows.order_statistics(abs(residuals), places)])
+    nearest = np.sort(residuals[order_statistics(abs(residuals), rows.whole.count, places)])
     line = np.column_stack([np.ones(len(places)), places - first])
     options = Options(backend="numpy", progress=False)
     step = solve_quantiles(line, nearest, None, np.array([0.5]), options).coef[0, 1]
@@ -42,13 +42,17 @@ def sparsity(rows: Rows, t: int, h: float) -> float:
 def local(rows: Rows, h: np.ndarray) -> np.ndarray:
     """Hendricks and Koenker: each row's density from the distance of two neighbouring planes."""
     h = halved_to_fit(rows.tau, h)
-    spread = coef_spread(rows.estimate, h)
+    return 2 * h[:, None, None] * over_distances(rows, coef_spread(rows.estimate, h))
 
-    def weigh(part: slice, Z: np.ndarray) -> np.ndarray:
-        distance = spread @ rows.X[part].T
-        return rows.weight[part] / np.where(distance > rows.zero[:, None], distance, np.inf)
 
-    return 2 * h[:, None, None] * rows.grams(weigh, len(h))
+def over_distances(rows: Rows, spread: np.ndarray) -> np.ndarray:
+    """Σ weight·zz' / x'spread, over the rows where that is positive."""
+
+    def weigh(part: Part, Z: np.ndarray) -> np.ndarray:
+        distance = spread @ part.X.T
+        return part.weight / np.where(distance > rows.zero[:, None], distance, np.inf)
+
+    return rows.grams(weigh, len(spread))
 
 
 class Guarded(NamedTuple):
@@ -64,46 +68,47 @@ def guarded(rows: Rows, h: np.ndarray) -> Guarded:
     """
     h = halved_to_fit(rows.tau, h)
     spread = coef_spread(rows.estimate, h)
-    mean = spread @ (np.ascontiguousarray(rows.weight) @ rows.X) / rows.n
-    tied, pinned = ties(rows, spread)
+    tied, pinned, mean = ties(rows, spread)
     heaped = is_heap(rows, tied, h) | (pinned > PINNED_PER_COLUMN * rows.p) | (mean <= rows.zero)
     mean[heaped] = np.nan
     per_leverage = mean / np.sqrt(2 * h)
 
-    def weigh(part: slice, Z: np.ndarray) -> np.ndarray:
+    def weigh(part: Part, Z: np.ndarray) -> np.ndarray:
         scaled = rows.meat_root.T @ Z if rows.sampled else Z
         noise = np.outer(per_leverage, np.sqrt(np.einsum("ji,ji->i", scaled, scaled)))
         floor = np.clip(noise, rows.zero[:, None], mean[:, None], out=noise)
-        distance = np.maximum(spread @ rows.X[part].T, floor, out=floor)
-        return np.divide(rows.weight[part], distance, out=distance)
+        distance = np.maximum(spread @ part.X.T, floor, out=floor)
+        return np.divide(part.weight, distance, out=distance)
 
     hessian = 2 * h[:, None, None] * rows.grams(weigh, len(h))
     for t in np.flatnonzero(heaped):
         across_heap = halved_to_fit(rows.tau[t], max(h[t], tied[t] / rows.n / 2))
-        hessian[t] = gaussian_at(rows, t, across_heap, 1.0)
+        hessian[t] = gaussian_at(rows, t, across_heap, stretched=False)
     return Guarded(hessian, heaped, mean / (2 * h))
 
 
-def ties(rows: Rows, spread: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """(k,) counts of the rows on each plane, and of those where `spread` vanishes too."""
+def ties(rows: Rows, spread: np.ndarray) -> np.ndarray:
+    """(3, k): the rows on each plane, those where `spread` vanishes too, and its mean."""
     k = len(rows.tau)
 
-    def counts(part: slice) -> np.ndarray:
-        X, residuals = rows.X[part], rows.coef @ rows.X[part].T
-        residuals -= rows.y[part]
+    def counts(part: Part) -> np.ndarray:
+        X, residuals = part.X, rows.coef @ part.X.T
+        residuals -= part.y
         on_plane = np.abs(residuals, out=residuals) <= rows.zero[:, None]
         t, i = np.divmod(np.flatnonzero(on_plane), len(X))
-        count = rows.count[part][i]
-        flat = spread is not None and abs(np.vecdot(X[i], spread[t])) <= rows.zero[t]
-        return np.stack([np.bincount(t, count, k), np.bincount(t, count * flat, k)])
+        count = part.count[i]
+        flat = abs(np.vecdot(X[i], spread[t])) <= rows.zero[t]
+        mean = spread @ (np.ascontiguousarray(part.weight) @ X) / rows.n
+        return np.stack([np.bincount(t, count, k), np.bincount(t, count * flat, k), mean])
 
-    tied, pinned = rows.total(counts, k + rows.p)
-    return tied, pinned
+    return rows.total(counts, k + rows.p)
 
 
 def heaped_quantiles(rows: Rows) -> np.ndarray:
     """(k,) where the response has a mass point on the fit, and so no density."""
-    return is_heap(rows, ties(rows)[0], halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n)))
+    return is_heap(
+        rows, ties(rows, rows.coef)[0], halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n))
+    )
 
 
 def is_heap(rows: Rows, tied: np.ndarray, h: np.ndarray) -> np.ndarray:
@@ -114,33 +119,37 @@ def is_heap(rows: Rows, tied: np.ndarray, h: np.ndarray) -> np.ndarray:
 def gaussian(rows: Rows, h: np.ndarray) -> np.ndarray:
     """Powell's kernel estimate, on the weighted residuals."""
     h = halved_to_fit(rows.tau, h)
-    return np.array([gaussian_at(rows, t, h[t], rows.scale) for t in range(len(h))])
+    return np.array([gaussian_at(rows, t, h[t], stretched=True) for t in range(len(h))])
 
 
-def gaussian_at(
-    rows: Rows, t: int, h: float | np.ndarray, stretch: float | np.ndarray
-) -> np.ndarray:
-    residuals = stretch * rows.residuals(t)
-    centred = residuals - np.average(residuals, weights=rows.count)
-    sd = np.sqrt(np.sum(rows.count * centred**2) / (rows.n - 1))
+def gaussian_at(rows: Rows, t: int, h: float | np.ndarray, *, stretched: bool) -> np.ndarray:
+    def stretch(part: Part) -> np.ndarray | float:
+        return part.scale if stretched else 1.0
+
+    some = rows.at_hand
+    residuals = stretch(some) * rows.residuals(t, some)
+    centred = residuals - np.average(residuals, weights=some.count)
+    sd = np.sqrt(np.sum(some.count * centred**2) / (some.count.sum() - 1))
     lower, upper = rows.quantiles(residuals, [0.25, 0.75])
-    scale = min(sd, (upper - lower) / IQR_PER_SD) or sd
-    width = kernel_width(rows, t, h, scale)
-    distance = np.minimum(abs(residuals) / width, KERNEL_REACH)
-    weights = rows.weight * stretch * np.exp(-(distance**2) / 2) / (np.sqrt(2 * np.pi) * width)
-    return rows.grams(lambda part, Z: weights[None, part], 1)[0]
+    width = kernel_width(rows, t, h, min(sd, (upper - lower) / IQR_PER_SD) or sd)
+
+    def weigh(part: Part, Z: np.ndarray) -> np.ndarray:
+        distance = np.minimum(abs(stretch(part) * rows.residuals(t, part)) / width, KERNEL_REACH)
+        return (part.weight * stretch(part) * np.exp(-(distance**2) / 2))[None]
+
+    return rows.grams(weigh, 1)[0] / (np.sqrt(2 * np.pi) * width)
 
 
 def uniform(rows: Rows, h: np.ndarray) -> np.ndarray:
     """Parente and Santos Silva's kernel estimate, on the plain residuals."""
     hessians = []
     for t, half in enumerate(halved_to_fit(rows.tau, h)):
-        residuals = rows.residuals(t)
+        residuals = rows.residuals(t, rows.whole)
         deviations = abs(residuals - rows.quantiles(residuals, [0.5]))
         width = kernel_width(rows, t, half, rows.quantiles(deviations, [0.5])[0])
         near = np.flatnonzero(abs(residuals) <= width)
-        Z = rows.X[near] @ rows.basis
-        hessians.append(Z.T * rows.weight[near] @ Z / (2 * width))
+        Z = rows.whole.X[near] @ rows.basis
+        hessians.append(Z.T * rows.whole.weight[near] @ Z / (2 * width))
     return np.array(hessians)
 
 

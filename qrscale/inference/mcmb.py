@@ -5,33 +5,32 @@ from typing import Any
 import numpy as np
 
 from qrscale.backend.progress import with_progress
-from qrscale.inference.estimate import Estimate
 from qrscale.inference.rows import Rows
 
 # A step passes about sqrt(n) rows. Only so many times that are sorted, unless it passes more.
 SORTED_PER_ROOT_N = 8
 
 
-def mcmb_draws(estimate: Estimate, draws: int, seed: Any) -> np.ndarray:
+def mcmb_draws(rows: Rows, draws: int, seed: Any) -> np.ndarray:
     """(draws, k, rank) states of the chain; NaN after a sweep with a step that had no solution."""
-    rows, rng = Rows(estimate), np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     k, n, p = len(rows.tau), int(rows.n), rows.p
     left, sizes, _ = np.linalg.svd(rows.basis @ np.linalg.inv(rows.meat_root).T)
     transform = left * sizes @ left.T  # the symmetric root, as the method is not invariant
-    columns = transform @ rows.X.T
-    columns *= rows.scale
-    residuals = np.array([rows.scale * rows.residuals(t) for t in range(k)])
+    columns = transform @ rows.whole.X.T
+    columns *= rows.whole.scale
+    residuals = np.array([rows.whole.scale * rows.residuals(t, rows.whole) for t in range(k)])
     psi = np.where(residuals == 0, 0, rows.tau[:, None] - (residuals < 0))
     moves, failed = np.zeros((draws, k, p)), np.zeros((draws, k), bool)
-    for draw in with_progress(range(draws), draws, "bootstrap", estimate.options.progress):
+    for draw in with_progress(range(draws), draws, "bootstrap", rows.estimate.options.progress):
         for j, column in enumerate(columns):
             if rows.repeated:
-                times = rng.multinomial(n, rows.count / n)
+                times = rng.multinomial(n, rows.whole.count / n)
             else:
                 times = np.bincount(rng.integers(n, size=n), minlength=n)
             targets = np.sqrt(n / (n - p)) * (psi @ (times * column))
             for t, tau in enumerate(rows.tau):
-                step = marginal_step(residuals[t], column, rows.count, tau, targets[t])
+                step = marginal_step(residuals[t], column, rows.whole.count, tau, targets[t])
                 if np.isfinite(step):
                     residuals[t] -= step * column
                     moves[draw, t, j] = step

@@ -4,29 +4,25 @@ from typing import Any
 
 import numpy as np
 
-from qrscale.backend.progress import with_progress
+from qrscale.engine.plan import solver_for_sample
 from qrscale.inference.density import bandwidth
-from qrscale.inference.estimate import Estimate
 from qrscale.inference.hessians import guarded
-from qrscale.inference.resampling import CHUNK_BYTES, Draws, Resamples
+from qrscale.inference.resamples import Planes, Resamples, chunked
+from qrscale.inference.resampling import Draws
 from qrscale.inference.rows import Rows
 from qrscale.inference.sandwich import inverse
 
 
-def onestep_draws(estimate: Estimate, draws: int, clusters: np.ndarray | None, seed: Any) -> Draws:
+def onestep_draws(rows: Rows, draws: int, clusters: np.ndarray | None, seed: Any) -> Draws:
     """b + H⁻¹ Σ (W - w)·psi·x, where W are the weights that the "weighted" scheme draws."""
-    rows, resamples = Rows(estimate), Resamples(estimate, "weighted", clusters, seed)
+    resamples = Resamples(rows.estimate, "weighted", clusters, seed)
     hessian = guarded(rows, bandwidth(rows.tau, rows.n)).hessian
-    scheme, pulls = resamples.scheme, np.empty((draws, *rows.coef.shape))
-    size = max(1, CHUNK_BYTES // (8 * scheme.units))
-    chunks = np.array_split(np.arange(draws), -(-draws // size))
-    for at in with_progress(
-        range(len(chunks)), len(chunks), "resampling", estimate.options.progress
-    ):
-        chunk = chunks[at]
-        codes = scheme.codes(chunk)
-        for t, tau in enumerate(rows.tau):
-            scores = rows.weight * (tau - (rows.residuals(t) < 0))
-            pulls[chunk, t] = scheme.sums(codes, scores, rows.X) - scores @ rows.X
+    backend = solver_for_sample(rows.estimate.options, len(rows.tau), resamples.sample).backend
+    planes = Planes(rows.tau, rows.coef, rows.zero)
+    with backend.scope():
+        table = resamples.table(backend, draws)
+        shares = chunked(np.arange(draws), resamples.scheme.stored_bytes)
+        sums = [resamples.scores(table, planes, share) for share in shares]
+    pulls = np.concatenate([part[1:] - part[0] for part in sums]) / rows.unit
     steps = (pulls @ rows.basis).swapaxes(0, 1) @ inverse(hessian) @ rows.basis.T
     return Draws(rows.coef + steps.swapaxes(0, 1), resamples.weights)

@@ -6,8 +6,10 @@ import numpy as np
 
 from qrscale.inference.density import bandwidth, coef_spread, halved_to_fit
 from qrscale.inference.estimate import Estimate
+from qrscale.inference.hessians import over_distances
 from qrscale.inference.rank_scores import Path, require_traceable, solve_with_scores
 from qrscale.inference.rows import Rows, probe
+from qrscale.problem.sample import with_columns
 from qrscale.simplex.parametric import Design, Optimum, follow, optimum_near
 
 # Rows whose neighbouring quantiles cross or meet get this share of the average density.
@@ -81,7 +83,7 @@ def _score_sums(rows: Rows, smaller: Design, score: str) -> tuple[np.ndarray, np
     from scipy.special import ndtri
 
     def summed(scores: np.ndarray) -> np.ndarray:
-        return (rows.weight * scores) @ rows.X @ rows.basis
+        return (rows.whole.weight * scores) @ rows.whole.X @ rows.basis
 
     if score in ("tau", "sign"):
         tau = rows.tau if score == "tau" else np.array([0.5])
@@ -109,12 +111,7 @@ def _contrasts(rows: Rows, tested: np.ndarray, model: np.ndarray, iid: bool) -> 
     if not iid:
         h, spread = halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n)), np.zeros((k, p))
         spread[:, model] = coef_spread(_only(rows.estimate, model), h)
-
-        def weigh(part: slice, Z: np.ndarray) -> np.ndarray:
-            distance = spread @ rows.X[part].T
-            return rows.weight[part] / np.where(distance > rows.zero[:, None], distance, np.inf)
-
-        weighted = rows.grams(weigh, k)
+        weighted = over_distances(rows, spread)
         size = weighted.trace(axis1=1, axis2=2)[:, None, None] / p
         hessian = weighted / np.where(size > 0, size, 1) + DENSITY_FLOOR * hessian
     return np.linalg.solve(hessian, rows.basis[tested].T)
@@ -124,9 +121,10 @@ def _only(estimate: Estimate, columns: np.ndarray) -> Estimate:
     """The data of a model with some of the columns. Its coefficients are not refitted."""
     if columns.all():
         return estimate
-    sample = replace(estimate.sample, X=estimate.sample.X[:, columns])
-    return replace(estimate, sample=sample, coef=estimate.coef[:, columns])
+    return replace(
+        estimate, sample=with_columns(estimate.sample, columns), coef=estimate.coef[:, columns]
+    )
 
 
 def _design(rows: Rows) -> Design:
-    return Design.of(rows.X, rows.y, rows.weight, rows.basis * np.sqrt(rows.n))
+    return Design.of(rows.whole.X, rows.whole.y, rows.whole.weight, rows.basis * np.sqrt(rows.n))

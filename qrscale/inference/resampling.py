@@ -1,4 +1,8 @@
-"""Exact refits on many resamples, shared by all the quantiles of a fit."""
+"""Exact refits on many resamples.
+
+All draws of a quantile are solved on one band of rows around the fit. The other rows keep their
+sides and enter each draw as one sum. A last pass checks that they do keep them.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,23 +10,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qrscale.backend import Array, namespace
 from qrscale.backend.progress import with_progress
+from qrscale.backend.tally import Tally
 from qrscale.direct import Solver
-from qrscale.engine.plan import solver_for
-from qrscale.inference.estimate import Estimate
-from qrscale.inference.schemes import Scheme, wild_sizes
-from qrscale.inference.shared_band import Plane, squared_lengths
+from qrscale.engine.plan import solver_for_sample
+from qrscale.inference.resamples import CHUNK_BYTES, Planes, Resamples, chunked
+from qrscale.inference.rows import Rows
+from qrscale.inference.schemes import wild_sizes
 from qrscale.problem.whitening import Whitening
-from qrscale.screening import Members, Start, Table, solve_table
+from qrscale.screening import Members, ResidentTable, Start, Table, passes, solve_table
+from qrscale.screening.band import gather_band
 from qrscale.screening.newton import least_band
+from qrscale.screening.zones import Gauge, Zones
 
-# A resample moves the plane across about sqrt(n p tau (1 - tau)) rows: one displacement.
-SHARED_DISPLACEMENTS = 13  # in the band that all draws share
+# A draw moves the plane across about as many rows as the length of its whitened score.
+SHARED_DISPLACEMENTS = 13  # in the band that all draws share, for a typical one
 FIRST_DISPLACEMENTS = 6  # in each draw's own first zone
 WIDENING = 3
 WIDEST_BAND = 0.5
-CHUNK_BYTES = 2**26  # of random weights held at once
-MAX_COPIES = 20_000_000  # that frequency weights may be expanded to
+EDGE = 0.999  # of a zone: rows this near its edge are checked whether or not they were in it
 
 
 class Draws(NamedTuple):
@@ -30,130 +37,139 @@ class Draws(NamedTuple):
     weights: Callable[[int], np.ndarray]  # of every fitted row in a draw
 
 
-def resample(
-    estimate: Estimate, draws: int, scheme: str, clusters: np.ndarray | None, seed: Any
-) -> Draws:
+def resample(rows: Rows, draws: int, scheme: str, clusters: np.ndarray | None, seed: Any) -> Draws:
     if scheme == "wild" and clusters is not None:
         raise ValueError("scheme 'wild' cannot take clusters; use 'weighted', 'xy' or 'pwy'")
-    resamples = Resamples(estimate, scheme, clusters, seed)
-    n, p = resamples.X.shape
-    solver = solver_for(estimate.options, draws * len(estimate.tau), n, p)
+    options, planes = rows.estimate.options, Planes(rows.tau, rows.coef, rows.zero)
+    resamples = Resamples(rows.estimate, scheme, clusters, seed)
+    solver = solver_for_sample(options, draws * len(rows.tau), resamples.sample)
     with solver.backend.scope():
-        return Draws(_Refits(estimate, resamples, solver).solve(draws), resamples.weights)
+        table = resamples.table(solver.backend, draws)
+        refits = Refits(resamples, table, planes, solver, options.preprocess)
+        solve = refits.solve_wild if scheme == "wild" else refits.solve
+        shares = chunked(np.arange(draws), resamples.scheme.stored_bytes, CHUNK_BYTES)
+        return Draws(np.concatenate([solve(share) for share in shares]), resamples.weights)
 
 
-class Resamples:
-    """The rows of positive weight, and the scheme that draws on them."""
+class Refits:
+    def __init__(
+        self, resamples: Resamples, table: Table, planes: Planes, solver: Solver, preprocess: bool
+    ) -> None:
+        self.resamples, self.scheme, self.planes = resamples, resamples.scheme, planes
+        self.table, self.gauge, self.preprocess = table, Gauge(table), preprocess
+        self.solver = replace(solver, backend=replace(solver.backend, progress=False))
 
-    def __init__(self, estimate: Estimate, scheme: str, clusters: Any, seed: Any) -> None:
-        sample = estimate.sample
-        self.n_fitted = len(sample.y)
-        w = np.ones(self.n_fitted) if sample.weights is None else sample.weights
-        self.live: Any = slice(None) if w.all() else np.flatnonzero(w)
-        counted = sample.weight_type == "frequency"
-        if counted and scheme in ("pwy", "wild"):  # each copy of a row gets a sign of its own
-            if w.sum() > MAX_COPIES:
-                raise ValueError(
-                    f"scheme {scheme!r} takes frequency weights that sum to at most {MAX_COPIES:,}"
-                )
-            self.live, w, counted = np.arange(len(w)).repeat(w.astype(int)), np.ones(len(w)), False
-        self.X, self.y, self.w = np.asarray(sample.X)[self.live], sample.y[self.live], w[self.live]
-        if clusters is not None:
-            clusters = np.unique(clusters[self.live], return_inverse=True)[1]
-        self.scheme = Scheme(scheme, len(self.y), self.w if counted else None, clusters, seed)
-
-    def weights(self, draw: int) -> np.ndarray:
-        weights, codes = np.zeros(self.n_fitted), self.scheme.codes(np.array([draw]))
-        weights[self.live] = self.w * self.scheme.multipliers(codes, slice(None))[0]
-        return weights
-
-
-class _Refits:
-    def __init__(self, estimate: Estimate, resamples: Resamples, solver: Solver) -> None:
-        self.X, self.y, self.w = resamples.X, resamples.y, resamples.w
-        self.scheme, self.estimate, self.solver = resamples.scheme, estimate, solver
-        self.n, self.p = self.X.shape
-        self.whitener = Table(self.X, self.y[None], None, solver.backend, 1).whitener
-        self.squares = squared_lengths(self.X, self.whitener)
-
-    def solve(self, draws: int) -> np.ndarray:
-        tau, coef = self.estimate.tau, self.estimate.coef
-        refits = [
-            self._solve_plane(Plane(self.X, self.y, *fit, self.squares), draws)
-            for fit in zip(tau, coef, strict=True)
-        ]
-        return np.stack(refits, axis=1)
-
-    def _solve_plane(self, plane: Plane, draws: int) -> np.ndarray:
+    def solve(self, draws: np.ndarray) -> np.ndarray:
         """Solve all draws on a band, and those that it cannot prove on ever wider ones."""
-        coef, waiting = np.full((draws, self.p), np.nan), np.arange(draws)
-        displacement = np.sqrt(self.n * self.p * plane.tau * (1 - plane.tau))
-        rows = SHARED_DISPLACEMENTS * displacement + least_band(self.p)
-        while len(waiting):
-            whole = rows > WIDEST_BAND * self.n or self.scheme.name == "wild"
-            near = np.ones(self.n, bool) if whole else plane.nearest(int(rows))
-            per_draw = (
-                8 * self.n if self.scheme.name == "pwy" else max(self.scheme.units, 8 * near.sum())
-            )
-            chunks = np.array_split(
-                waiting, min(-(-len(waiting) * per_draw // CHUNK_BYTES), len(waiting))
-            )
-            label = f"resampling at tau {plane.tau:g}"
-            for at in with_progress(
-                range(len(chunks)), len(chunks), label, self.solver.backend.progress
-            ):
-                chunk = chunks[at]
-                coef[chunk] = self._solve_chunk(
-                    plane, near, chunk, FIRST_DISPLACEMENTS * displacement
-                )
-            if whole:
-                break
-            waiting = waiting[np.isnan(coef[waiting, 0])]
-            waiting = np.array([draw for draw in waiting if self._has_full_rank(draw)], int)
-            rows = WIDENING * near.sum()
+        table, planes = self.table, self.planes
+        sums = self.resamples.scores(table, planes, draws)
+        scores = sums[1:]
+        moves = np.linalg.norm((scores - sums[0]) @ table.whitener, axis=-1)
+        moves /= table.mean_weight or 1
+        rows = SHARED_DISPLACEMENTS * np.sqrt((moves**2).mean(0)) + least_band(table.p)
+        coef, waiting = np.full(scores.shape, np.nan), np.ones(moves.shape, bool)
+        while waiting.any():
+            (open_,) = waiting.any(0).nonzero()
+            zones, bands = self._bands(open_, rows[open_])
+            progress = table.backend.progress
+            for at in with_progress(range(len(open_)), len(open_), "resampling", progress):
+                t, some = open_[at], waiting[:, open_[at]]
+                problems = draws[some], scores[some, t], moves[some, t]
+                coef[some, t] = self._solve_band(planes.take([t]), bands[at], *problems)
+            sizes = np.array([len(band) for band in bands])
+            strayed = self._strayed(zones, np.where(waiting[..., None], coef, np.nan)[:, open_])
+            coef[:, open_] = np.where(strayed[..., None], np.nan, coef[:, open_])
+            waiting[:, open_] &= np.isnan(coef[:, open_, 0]) & (sizes < table.n)
+            for draw in np.flatnonzero(waiting.any(1)):
+                waiting[draw] &= self._has_full_rank(draws[draw])
+            rows[open_] = WIDENING * np.maximum(sizes, rows[open_])
         return coef
 
-    def _solve_chunk(
-        self, plane: Plane, near: np.ndarray, draws: np.ndarray, first_rows: float
-    ) -> np.ndarray:
-        rows, count, options = np.flatnonzero(near), len(draws), self.estimate.options
-        y, w, pull = self._problems(plane, near, draws)
-        whitening = Whitening(np.ones(self.p, bool), self.whitener)
-        backend = replace(self.solver.backend, progress=False)
-        table = Table(self.X[rows], y, w, backend, count, whitening)
-        members = Members(np.full(count, plane.tau), np.arange(count), pull)
-        start = Start(np.tile(plane.coef, (count, 1)), first_rows)
-        solver = replace(self.solver, backend=backend)
-        solution = solve_table(table, members, solver, None, options.preprocess, start)
-        proven = solution.exact
-        proven[proven] = plane.keeps_sides(near, solution.coef[proven], self.whitener)
-        return np.where(proven[:, None], solution.coef, np.nan)
+    def _bands(self, quantiles: np.ndarray, rows: np.ndarray) -> tuple[Zones, list[np.ndarray]]:
+        """Zones around these planes, endless where they would hold most rows, and their bands."""
+        table, (tau, coef, zero) = self.table, self.planes.take(quantiles)
+        members = Members.at(tau)
+        zones = self.gauge.zones_holding(members, coef, rows, zero)
+        whole = (zones.rows > WIDEST_BAND * table.n) | (not self.preprocess)
+        zones = zones._replace(width=np.where(whole, np.inf, zones.width))
+        return zones, list(map(gather_band(table, members, zones)[0].part, range(len(tau))))
 
-    def _problems(
-        self, plane: Plane, near: np.ndarray, draws: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """The draws' responses and weights on the band, and the pull of all else."""
-        scheme, y, w = self.scheme, self.y[near][None], self.w[near][None]
-        if scheme.name == "wild":
-            sizes = 2 * wild_sizes(plane.resid, self.squares / self.n, plane.tau)
-            above = np.stack(
-                [random.random(self.n) >= plane.tau for random in scheme.streams(draws)]
-            )
-            return y - plane.resid + (above - plane.tau) * sizes, w, None
-        psi = plane.psi
-        outer = self.w * psi * ~near
-        if scheme.name == "pwy":
-            scores = np.stack(
-                [scheme.scores(random, plane.tau, psi) for random in scheme.streams(draws)]
-            )
-            return y, w, (scores * self.w + outer) @ self.X
-        codes = scheme.codes(draws)
-        w = w * scheme.multipliers(codes, np.flatnonzero(near))
-        return y, w, None if near.all() else scheme.sums(codes, outer, self.X)
+    def _solve_band(
+        self, plane: Planes, band: np.ndarray, draws: np.ndarray, scores: Array, moves: Array
+    ) -> np.ndarray:
+        """(draws, p), optimal if the rows outside the band keep their sides; NaN if none is."""
+        table, scheme, backend = self.table, self.scheme, self.solver.backend
+        X, y, w = (part[0] for part in table.take(np.zeros(1, int), band[None]))
+        terms, reweighted = plane.psi(X, y)[0][:, None] * X, scheme.name != "pwy"
+
+        def solve(some: np.ndarray) -> np.ndarray:
+            weights = w[None]
+            if reweighted:
+                weights = (
+                    weights * scheme.multipliers(draws[some], backend)(scheme.units_of(band)).T
+                )
+            whole = reweighted and len(band) == table.n
+            pull = None if whole else scores[some] - np.asarray(weights @ terms)
+            return self._solve_variants(plane, X, y[None], weights, pull, moves[some])
+
+        shares = chunked(np.arange(len(draws)), len(band), backend.band_size)
+        return np.concatenate([solve(some) for some in shares])
+
+    def _solve_variants(
+        self, plane: Planes, X: Array, y: Array, w: Array, pull: Any, moves: np.ndarray
+    ) -> np.ndarray:
+        count, whitening = len(moves), Whitening(self.table.kept, self.table.whitener)
+        table = ResidentTable(X, y, w, self.solver.backend, count, whitening)
+        members = Members(plane.tau.repeat(count), np.arange(count), pull)
+        rows = FIRST_DISPLACEMENTS * moves + least_band(table.p) / 2
+        start = Start(plane.coef.repeat(count, axis=0), rows)
+        solution = solve_table(table, members, self.solver, None, self.preprocess, start)
+        return np.where(solution.exact[:, None], solution.coef, np.nan)
+
+    def _strayed(self, zones: Zones, coef: np.ndarray) -> np.ndarray:
+        """(draws, k) whether a solution has reached a row outside its band."""
+        backend, moves = self.table.backend, np.nan_to_num(coef - zones.coef)
+        filled = np.resize(np.arange(len(moves)), backend.padded(len(moves), steps=4))
+        shares = [moves[some] for some in chunked(filled, 1, backend.members_at_once)]
+        (banded,) = np.isfinite(zones.width).nonzero()
+
+        def work(_: range, block: passes.Block) -> Tally:
+            closest = np.zeros((len(filled), len(zones.coef)))
+            for t in banded:
+                scaled = backend.run(_outer_rows, block, zones.coef[[t]], zones.width[[t]])
+                closest[:, t] = np.concatenate([(s[:, t] @ scaled.T).max(-1) for s in shares])
+            return (closest,)
+
+        if not len(banded):
+            return np.zeros(coef.shape[:2], bool)
+        closest = self.table.fold(work, "checking", np.maximum)[0][: len(moves)]
+        return ~(closest < 1 - passes.TOUCHING)
 
     def _has_full_rank(self, draw: int) -> bool:
         if self.scheme.name != "xy":
             return True
-        drawn = self.scheme.multipliers(self.scheme.codes(np.array([draw])), slice(None))[0] > 0
-        lost = self.X[~drawn] @ self.whitener
-        return np.linalg.eigvalsh(lost.T @ lost / self.n)[-1] < 1 - 1e-9
+        units = self.scheme.units_of(np.arange(self.table.n))
+        drawn = self.scheme.multipliers(np.array([draw]), self.table.backend)(units)[:, 0] > 0
+        lost = np.asarray(self.resamples.sample.X)[~drawn] @ self.table.whitener
+        return np.linalg.eigvalsh(lost.T @ lost / self.table.n)[-1] < 1 - 1e-9
+
+    def solve_wild(self, draws: np.ndarray) -> np.ndarray:
+        """New responses move every row, so there is no band to share."""
+        sample, n = self.resamples.sample, self.table.n
+        X, w = np.asarray(sample.X), None if sample.weights is None else sample.weights[None]
+        leverage = ((X @ self.table.whitener) ** 2).sum(-1) / n
+        uniform = np.stack([random.random(n) for random in self.scheme.streams(draws)])
+        coef = []
+        for t, (tau, centre, zero) in enumerate(zip(*self.planes, strict=True)):
+            resid = sample.y - X @ centre
+            sizes = 2 * wild_sizes(resid * (abs(resid) > zero), leverage, tau)
+            y = X @ centre + ((uniform >= tau) - tau) * sizes
+            moves = np.full(len(draws), np.sqrt(X.size * tau * (1 - tau)))
+            coef.append(self._solve_variants(self.planes.take([t]), X, y, w, None, moves))
+        return np.stack(coef, axis=1)
+
+
+def _outer_rows(block: passes.Block, coef: Array, width: Array) -> Array:
+    """x / residual for the rows outside the zone: a move that makes it 1 reaches the row."""
+    xp, resid = namespace(coef), block.residuals(coef)[0]
+    return block.X / xp.where(abs(resid) * block.nearness > EDGE * width, resid, xp.inf)[:, None]

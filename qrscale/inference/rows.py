@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from qrscale.backend.runner import Backend
-from qrscale.backend.threads import MAX_THREADS
 from qrscale.inference.estimate import Estimate
-from qrscale.problem.sample import Sample
+from qrscale.problem.sample import Chunk, Stream
 
 CHUNK_CELLS = 2**18  # temporaries of 2 MB stay in the cache
 CHUNK_ROWS_AT_LEAST = 256  # shorter matrix products run far below full speed
@@ -22,22 +22,37 @@ TRUSTED_CONDITION = 1e7
 WHITENING_ROUNDS = 4  # each gains seven digits
 
 
-def sample_size(sample: Sample) -> float:
-    """The n of the formulas: rows of positive weight, a frequency weight counting as so many."""
-    if sample.weights is None:
-        return len(sample.y)
-    if sample.weight_type == "frequency":
-        return float(sample.weights.sum())
-    return int(np.count_nonzero(sample.weights))
-
-
 def probe(values: np.ndarray) -> np.ndarray:
     """A few evenly spaced rows."""
     return values[:: max(1, len(values) // PROBE_ROWS)]
 
 
+def chunks(rows: int, cells_per_row: int, together: int = 1) -> Iterator[slice]:
+    size = together * max(CHUNK_ROWS_AT_LEAST, CHUNK_CELLS // cells_per_row)
+    return (slice(start, start + size) for start in range(0, rows, size))
+
+
+def order_statistics(values: np.ndarray, count: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The indices of the rows at these places, from 0, among the sorted and repeated rows."""
+    order = np.argsort(values)
+    return order[np.searchsorted(np.cumsum(count[order]), places, side="right")]
+
+
+class Part(NamedTuple):
+    """Rows that each stand for `count` rows of sampling weight `scale`."""
+
+    X: np.ndarray
+    y: np.ndarray
+    count: np.ndarray
+    scale: np.ndarray
+    weight: np.ndarray  # their product
+
+    def take(self, index: slice) -> "Part":
+        return Part(*(field[index] for field in self))
+
+
 class Rows:
-    """The rows of positive weight. Each stands for `count` rows of sampling weight `scale`.
+    """A fit's rows of positive weight.
 
     Sums are taken over z = basis'x, so that an ill-conditioned design costs no accuracy.
     """
@@ -45,27 +60,47 @@ class Rows:
     def __init__(self, estimate: Estimate) -> None:
         sample = estimate.sample
         self.estimate, self.tau, self.coef = estimate, estimate.tau, estimate.coef
-        self.n, self.p = sample_size(sample), self.coef.shape[1]
-        weights = sample.weights
-        self.used = slice(None) if weights is None or weights.all() else weights > 0
-        self.X, self.y = np.asarray(sample.X)[self.used], sample.y[self.used]
-        self.count = self.scale = self.weight = np.broadcast_to(1.0, len(self.y))
-        self.repeated = weights is not None and sample.weight_type == "frequency"
-        self.sampled = weights is not None and not self.repeated
-        if weights is not None:
-            weights = weights[self.used]
-            if self.repeated:
-                self.count = self.weight = weights
-            else:
-                self.scale = self.weight = weights / weights.mean()
+        self.repeated = sample.weighted and sample.weight_type == "frequency"
+        self.sampled = sample.weighted and not self.repeated
+        self.used: slice | np.ndarray = slice(None)
+        if isinstance(sample, Stream):
+            self.length, mean_weight = sample.n_rows, sample.mean_weight or 1.0
+        else:
+            w = sample.weights
+            self.used = slice(None) if w is None or w.all() else w > 0
+            self.length = len(sample.y) if w is None else int(np.count_nonzero(w))
+            mean_weight = 1.0 if w is None else w.sum() / self.length
+        self.unit = mean_weight if self.sampled else 1.0  # of the weights
+        # The n of the formulas, in which a frequency weight counts as so many rows.
+        self.n: float = round(self.length * mean_weight) if self.repeated else self.length
+        self.p = self.coef.shape[1]
+
+    @cached_property
+    def whole(self) -> Part:
+        """Every row at once, which a stream refuses."""
+        sample, used = self.estimate.sample, self.used
+        w = None if sample.weights is None else sample.weights[used]
+        return self._part(Chunk(np.asarray(sample.X)[used], sample.y[used], w))
+
+    @cached_property
+    def at_hand(self) -> Part:
+        """Every row, or of a stream enough to measure a spread by."""
+        sample = self.estimate.sample
+        return self._part(sample.probe) if isinstance(sample, Stream) else self.whole
+
+    def _part(self, chunk: Chunk) -> Part:
+        ones = np.broadcast_to(1.0, len(chunk.y))
+        weight = ones if chunk.w is None else chunk.w / self.unit
+        count, scale = (weight, ones) if self.repeated else (ones, weight)
+        return Part(np.asarray(chunk.X), chunk.y, count, scale, weight)
 
     @cached_property
     def basis(self) -> np.ndarray:
         """(p, p), such that the sum of weight·zz' is the identity."""
 
-        def first_gram(part: slice) -> np.ndarray:
-            X = self.X[part]
-            return (X.T * self.weight[part] if self.sampled or self.repeated else X.T) @ X
+        def first_gram(part: Part) -> np.ndarray:
+            X = part.X
+            return (X.T * part.weight if self.sampled or self.repeated else X.T) @ X
 
         basis, gram = np.eye(self.p), self.total(first_gram, self.p)
         for _ in range(WHITENING_ROUNDS):
@@ -75,7 +110,7 @@ class Rows:
             basis = basis / norms @ vectors / np.sqrt(np.maximum(values, floor))
             if values[0] * TRUSTED_CONDITION > values[-1]:
                 break
-            gram = self.grams(lambda part, Z: self.weight[None, part], 1, basis)[0]
+            gram = self.grams(lambda part, Z: part.weight[None], 1, basis)[0]
         return basis
 
     @cached_property
@@ -83,49 +118,51 @@ class Rows:
         """(p, p) Cholesky root of the sum of count·scale²·zz'."""
         if not self.sampled:
             return np.eye(self.p)
-        return np.linalg.cholesky(self.grams(lambda part, Z: self.scale[None, part] ** 2, 1)[0])
+        return np.linalg.cholesky(self.grams(lambda part, Z: part.scale[None] ** 2, 1)[0])
 
     @cached_property
     def zero(self) -> np.ndarray:
         """(k,) the size below which a residual is rounding, in the units of y."""
-        y = np.sort(probe(self.y))
+        y = np.sort(probe(self.at_hand.y))
         distances = np.sort(abs(y - y[len(y) // 2]))
         spread = distances[-1 - np.count_nonzero(distances) // 2]  # the median of those not 0
-        terms = abs(self.coef) @ abs(probe(self.X)).mean(axis=0)
+        terms = abs(self.coef) @ abs(probe(self.at_hand.X)).mean(axis=0)
         return ZERO_BESIDE_SPREAD * spread + ZERO_BESIDE_TERMS * terms
 
-    def residuals(self, t: int) -> np.ndarray:
-        """(n,) residuals at the t-th quantile, exactly 0 on the plane."""
-        residuals = self.y - self.X @ self.coef[t]
+    def residuals(self, t: int, part: Part) -> np.ndarray:
+        """The residuals at the t-th quantile, exactly 0 on the plane."""
+        residuals = part.y - part.X @ self.coef[t]
         residuals[abs(residuals) <= self.zero[t]] = 0
         return residuals
 
-    def chunks(self, cells_per_row: int) -> Iterator[slice]:
-        size = max(CHUNK_ROWS_AT_LEAST, CHUNK_CELLS // cells_per_row)
-        return (slice(start, start + size) for start in range(0, len(self.y), size))
+    def total(self, term: Callable[[Part], np.ndarray], cells_per_row: int) -> np.ndarray:
+        """The sum of term(part) over parts that make up all rows."""
+        sample, backend = self.estimate.sample, Backend(self.estimate.options.progress)
 
-    def total(self, term: Callable[[slice], np.ndarray], cells_per_row: int) -> np.ndarray:
-        """The sum of term(chunk) over all chunks."""
-        parts = list(self.chunks(cells_per_row))
-        count = min(MAX_THREADS, -(-len(parts) // CHUNKS_WORTH_A_THREAD))
-        shares = [parts[start::count] for start in range(count)]
-        return np.sum(Backend(False).map(lambda some: sum(map(term, some)), shares, ""), axis=0)
+        def summed(part: Part) -> np.ndarray:
+            return np.sum([term(part.take(at)) for at in chunks(len(part.y), cells_per_row)], 0)
+
+        with backend.scope():
+            if isinstance(sample, Stream):
+                return sample.fold(lambda _, c: (summed(self._part(c)),), backend, "summing")[0]
+            shares = list(chunks(self.length, cells_per_row, CHUNKS_WORTH_A_THREAD))
+            return backend.fold(lambda at: (summed(self.whole.take(at)),), shares, "summing")[0]
 
     def grams(
         self,
-        weigh: Callable[[slice, np.ndarray], np.ndarray],
+        weigh: Callable[[Part, np.ndarray], np.ndarray],
         k: int,
         basis: np.ndarray | None = None,
     ) -> np.ndarray:
-        """(k, p, p) sums of f·zz', where weigh(chunk, Z) gives f (k, rows) for Z (p, rows)."""
+        """(k, p, p) sums of f·zz', where weigh(part, Z) gives f (k, rows) for Z (p, rows)."""
         p, basis = self.p, self.basis if basis is None else basis
 
-        def one_by_one(part: slice) -> np.ndarray:
-            Z = basis.T @ self.X[part].T
+        def one_by_one(part: Part) -> np.ndarray:
+            Z = basis.T @ part.X.T
             return (weigh(part, Z)[:, None] * Z).reshape(k * p, -1) @ Z.T
 
-        def by_pairs_of_columns(part: slice) -> np.ndarray:
-            Z = basis.T @ self.X[part].T
+        def by_pairs_of_columns(part: Part) -> np.ndarray:
+            Z = basis.T @ part.X.T
             return weigh(part, Z) @ np.concatenate([Z[c] * Z[c:] for c in range(p)]).T
 
         if 2 * k <= p:
@@ -135,15 +172,13 @@ class Rows:
         total[:, i, j] = total[:, j, i] = upper
         return total
 
-    def order_statistics(self, values: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """The indices of the rows at these places, from 0, among the sorted and repeated rows."""
-        order = np.argsort(values)
-        return order[np.searchsorted(np.cumsum(self.count[order]), places, side="right")]
-
     def quantiles(self, values: np.ndarray, levels: list[float]) -> np.ndarray:
-        """Linearly interpolated quantiles of the repeated rows."""
+        """Linearly interpolated quantiles of a value for each of the rows at hand."""
         if not self.repeated:
             return np.quantile(values, levels)
-        share, place = np.modf(np.multiply(levels, self.n - 1))
-        below, above = values[self.order_statistics(values, np.stack([place, place + (share > 0)]))]
+        count = self.at_hand.count
+        share, place = np.modf(np.multiply(levels, count.sum() - 1))
+        below, above = values[
+            order_statistics(values, count, np.stack([place, place + (share > 0)]))
+        ]
         return below + share * (above - below)

@@ -7,7 +7,7 @@ import numpy as np
 from qrscale.inference import hessians
 from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import bandwidth, halved_to_fit
-from qrscale.inference.rows import Rows
+from qrscale.inference.rows import Part, Rows, chunks
 
 SINGULAR = 1e-12  # least eigenvalue over the greatest; in whitened columns that is rounding
 # Heteroskedasticity seldom multiplies an error by more; a gap between a few rows often does.
@@ -59,15 +59,18 @@ def inverse(hessian: np.ndarray) -> np.ndarray:
 def weighted_bridge(rows: Rows) -> np.ndarray:
     """`bridge` for sampling weights that may be heavier on one side of the fit than the other."""
 
-    def sums(part: slice) -> np.ndarray:
-        residuals = rows.y[part, None] - rows.X[part] @ rows.coef.T
-        powers = np.stack([rows.scale[part], rows.scale[part] ** 2])
-        return powers @ np.stack([residuals < -rows.zero, abs(residuals) <= rows.zero])
+    def sums(part: Part) -> np.ndarray:
+        residuals = part.y[:, None] - part.X @ rows.coef.T
+        powers = np.stack([part.scale, part.scale**2])
+        sides = residuals < -rows.zero, abs(residuals) <= rows.zero, np.ones(residuals.shape)
+        return powers @ np.stack(sides)
 
-    below, on = rows.total(sums, len(rows.tau) + rows.p)  # each by weight and by squared weight
+    below, on, all_ = rows.total(
+        sums, len(rows.tau) + rows.p
+    )  # each by weight and by squared weight
     # Rows on the plane count as below it just so far that a share tau of the weight is below.
     fraction = np.clip((rows.tau * rows.n - below[0]) / np.where(on[0] > 0, on[0], 1), 0, 1)
-    share = (below[1] + fraction * on[1]) / (rows.scale @ rows.scale)
+    share = (below[1] + fraction * on[1]) / all_[1]
     return bridge(share) + np.outer(rows.tau - share, rows.tau - share)
 
 
@@ -77,11 +80,11 @@ def cluster_scores(rows: Rows, clusters: np.ndarray) -> np.ndarray:
     small = clusters.astype(np.min_scalar_type(clusters.max()))  # short integers sort by radix
     order = np.argsort(small, kind="stable")
     done, unfinished, last = np.empty((0, k * p)), np.zeros(k * p), 0
-    for part in rows.chunks(k * p):
+    for part in chunks(rows.length, k * p):
         picked = order[part]
-        X, codes = rows.X[picked], clusters[picked]
-        below = rows.y[picked] - rows.coef @ X.T < -rows.zero[:, None]
-        psi = (rows.tau[:, None] - below) * rows.weight[picked]
+        X, codes = rows.whole.X[picked], clusters[picked]
+        below = rows.whole.y[picked] - rows.coef @ X.T < -rows.zero[:, None]
+        psi = (rows.tau[:, None] - below) * rows.whole.weight[picked]
         scores = (psi[:, None] * (rows.basis.T @ X.T)).reshape(k * p, -1)
         sums = np.add.reduceat(scores, np.flatnonzero(np.diff(codes, prepend=-1)), axis=1).T
         if codes[0] == last:

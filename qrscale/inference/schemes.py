@@ -1,20 +1,22 @@
 """The random part of each bootstrap: what a draw does to the weights, scores or responses.
 
-Draw i has a random stream of its own, so it is the same however the draws are grouped.
+Draw i is the same however the draws and the rows are grouped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from qrscale.backend import Backend
-from qrscale.inference.shared_band import blocks
+from qrscale.backend import Array, Backend, namespace
 
 # Streams start this far apart: the golden ratio of PCG64's period, as in `PCG64.jumped`.
 STREAM_SPACING = 0x9E3779B97F4A7C15F39CC0605CEDC835
 GOLDEN = (1 + 5**0.5) / 2
 DENSITY_POINTS = 512  # quantiles that stand for the residuals in a pilot density
+DRAWS_PER_WORD = 8
+
+Multipliers = Callable[[Array], Array]  # from row numbers (m,) to weight multipliers (m, draws)
 
 
 def _exponential_levels() -> np.ndarray:
@@ -33,6 +35,20 @@ def _exponential_levels() -> np.ndarray:
 EXPONENTIAL = _exponential_levels()
 
 
+def exponential_weights(seeds: Array, rows: Array) -> Array:
+    """(rows, 8 seeds) weights, from the bytes of SplitMix64's outputs at those positions.
+
+    Any row's weights can be had without the others', alike on every backend, device and host.
+    """
+    xp, word = namespace(seeds), np.uint64
+    bits = seeds + rows.astype(word)[:, None] * word(0x9E3779B97F4A7C15)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        bits ^= bits >> word(shift)
+        bits *= word(factor)
+    bits ^= bits >> word(31)
+    return xp.asarray(EXPONENTIAL).take(bits.view(xp.uint8), mode="clip")
+
+
 class Scheme:
     """Draws for n rows, or for their clusters. `counts` says how many rows each row stands for."""
 
@@ -44,6 +60,13 @@ class Scheme:
         self.units = n if clusters is None else int(clusters.max()) + 1
         self.entropy = np.random.SeedSequence(seed).entropy
 
+    @property
+    def stored_bytes(self) -> int:
+        """What a draw holds in memory while it is in use."""
+        if self.name == "weighted" and self.counts is None:
+            return 0
+        return self.units * (1 if self.name == "xy" and self.counts is None else 8)
+
     def streams(self, draws: np.ndarray) -> Iterator[np.random.Generator]:
         bits = np.random.PCG64(self.entropy)
         origin, random = bits.state, np.random.Generator(bits)
@@ -52,40 +75,28 @@ class Scheme:
             bits.advance(draw * STREAM_SPACING % 2**128)
             yield random
 
-    def codes(self, draws: np.ndarray) -> np.ndarray:
-        """(draws, units) in a compact form that `multipliers` reads."""
-        return np.stack([self._codes(random) for random in self.streams(draws)])
+    def multipliers(self, draws: np.ndarray, backend: Backend) -> Multipliers:
+        """What these draws multiply the weights of units by: of clusters if there are any."""
+        if self.stored_bytes:
+            table = np.stack([self._drawn(random) for random in self.streams(draws)])
+            return lambda units: table.take(np.asarray(units), 1, mode="clip").T.astype(float)
+        words, place = np.unique(draws // DRAWS_PER_WORD, return_inverse=True)
+        seeds = np.random.SeedSequence(self.entropy).generate_state(words[-1] + 1, np.uint64)[words]
+        columns: Any = place * DRAWS_PER_WORD + draws % DRAWS_PER_WORD
+        if (np.diff(columns) == 1).all():  # as is usual, and then nothing is copied
+            columns = slice(int(columns[0]), int(columns[-1]) + 1)
+        return lambda units: backend.run(exponential_weights, seeds, units)[:, columns]
 
-    def multipliers(self, codes: np.ndarray, rows: Any) -> np.ndarray:
-        """What each draw multiplies these rows' weights by."""
-        return self._values(codes[:, rows if self.clusters is None else self.clusters[rows]])
+    def units_of(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.clusters is None else self.clusters[rows]
 
-    def _values(self, codes: np.ndarray) -> np.ndarray:
-        if self.name == "xy" or self.counts is not None:
-            return codes.astype(float)
-        return EXPONENTIAL.take(codes)
-
-    def _codes(self, random: np.random.Generator) -> np.ndarray:
+    def _drawn(self, random: np.random.Generator) -> np.ndarray:
         units, counts = self.units, self.counts
-        if self.name != "xy":
-            if counts is not None:
-                return random.standard_gamma(counts) / counts
-            return random.bit_generator.random_raw(-(-units // 8)).view(np.uint8)[:units]
-        if counts is not None:
+        if counts is None:  # no row is ever drawn 256 times: the chance is under 1e-500
+            return np.bincount(random.integers(units, size=units), minlength=units).astype(np.uint8)
+        if self.name == "xy":
             return random.multinomial(int(counts.sum()), counts / counts.sum()) / counts
-        # No row is ever drawn 256 times: the chance is under 1e-500.
-        return np.bincount(random.integers(units, size=units), minlength=units).astype(np.uint8)
-
-    def sums(self, codes: np.ndarray, scale: np.ndarray, X: np.ndarray) -> np.ndarray:
-        """Each draw's sum of multiplier * scale * x over all rows: (draws, p)."""
-        if self.clusters is not None:
-            by_cluster = [np.bincount(self.clusters, scale * column) for column in X.T]
-            return self._values(codes) @ np.transpose(by_cluster)
-
-        def block_sum(rows: slice) -> np.ndarray:
-            return self._values(codes[:, rows]) @ (X[rows] * scale[rows, None])
-
-        return np.sum(Backend(False).map(block_sum, list(blocks(len(X), len(codes))), ""), axis=0)
+        return random.standard_gamma(counts) / counts
 
     def scores(self, random: np.random.Generator, tau: float, psi: np.ndarray) -> np.ndarray:
         """Parzen-Wei-Ying's random scores (n,); with clusters, Hagemann's wild gradient's."""

@@ -1,10 +1,17 @@
-"""The checked data of one regression."""
+"""The checked data of one regression: in memory, or as a stream that is read anew in each pass."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from qrscale.backend import Array
+from qrscale.backend import Array, Backend
+from qrscale.backend.hosts import gathered
+from qrscale.backend.tally import Combine, Tally, merged
+
+Redesign = Callable[[Array], Array]  # from some rows of a design to those of another
 
 
 @dataclass(frozen=True)
@@ -14,3 +21,109 @@ class Sample:
     weights: np.ndarray | None  # (n,) finite, at least 0 and not all 0
     names: tuple[str, ...]  # (p,)
     weight_type: str = "sampling"
+
+    @property
+    def n_rows(self) -> int:
+        return self.y.shape[-1]
+
+    @property
+    def weighted(self) -> bool:
+        return self.weights is not None
+
+    def redesigned(self, change: Redesign, names: tuple[str, ...]) -> "Sample":
+        return replace(self, X=change(self.X), names=names)
+
+    def portable(self) -> "Sample":
+        # JAX would unpickle a float64 array as float32 wherever its 64-bit mode is off.
+        return replace(self, X=np.asarray(self.X))
+
+
+class Chunk(NamedTuple):
+    X: Array  # (c, p)
+    y: np.ndarray
+    w: np.ndarray | None  # all positive
+
+
+class Piece(NamedTuple):
+    """Rows that one thread reads in order."""
+
+    first: int  # the number of the first, among the rows of all processes
+    read: Callable[[], Iterable[Chunk]]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Rows of positive weight that are never all in one place."""
+
+    pieces: tuple[Piece, ...]  # this process's
+    n_rows: int  # of all processes
+    mean_weight: float | None
+    probe: Chunk  # some thousands of rows from all over, the same in every process
+    names: tuple[str, ...]
+    weight_type: str
+    distributed: bool
+
+    @property
+    def weighted(self) -> bool:
+        return self.mean_weight is not None
+
+    @property
+    def _absent(self) -> NoReturn:
+        raise ValueError("this needs all rows in memory, but they are streamed; use stream=False")
+
+    X = y = weights = _absent
+
+    def redesigned(self, change: Redesign, names: tuple[str, ...]) -> "Stream":
+        def read(piece: Piece) -> Iterator[Chunk]:
+            return (chunk._replace(X=change(chunk.X)) for chunk in piece.read())
+
+        pieces = tuple(Piece(piece.first, partial(read, piece)) for piece in self.pieces)
+        probe = self.probe._replace(X=change(self.probe.X))
+        return replace(self, pieces=pieces, probe=probe, names=names)
+
+    def portable(self) -> "Stream":
+        return replace(self, pieces=())
+
+    def fold(
+        self,
+        work: Callable[[int, Chunk], Tally],
+        backend: Backend,
+        label: str,
+        combine: Combine = np.add,
+    ) -> Tally:
+        """One pass: `work(first row, chunk)` on every process's chunks, merged."""
+        if not self.pieces:
+            raise ValueError("a streamed fit is pickled without its rows; fit again to do this")
+
+        def tallies(piece: Piece) -> Iterator[Tally]:
+            first = piece.first
+            for chunk in piece.read():
+                if len(chunk.y):
+                    yield work(first, chunk)
+                first += len(chunk.y)
+
+        def own() -> Tally:
+            return backend.fold(lambda p: merged(tallies(p), combine), self.pieces, label, combine)
+
+        return merged(gathered(own, self.distributed), combine)
+
+
+def with_columns(sample: Sample | Stream, kept: np.ndarray) -> Sample | Stream:
+    if kept.all():
+        return sample
+    names = tuple(name for name, keep in zip(sample.names, kept, strict=True) if keep)
+    return sample.redesigned(lambda X: np.asarray(X).compress(kept, axis=1), names)
+
+
+def weighted_sum(sample: Sample | Stream, value: Callable[[Chunk], np.ndarray]) -> float:
+    """The sum of weight times a value that is computed for each row on the host."""
+
+    def work(_: int, rows: Chunk) -> Tally:
+        values = value(rows._replace(X=np.asarray(rows.X)))
+        return (np.array([values.sum() if rows.w is None else values @ rows.w]),)
+
+    backend = Backend(progress=False)
+    with backend.scope():
+        if isinstance(sample, Stream):
+            return sample.fold(work, backend, "")[0].item()
+        return work(0, Chunk(sample.X, sample.y, sample.weights))[0].item()

@@ -57,17 +57,26 @@ def whiten_stack(X: Array, w: Array) -> tuple[Array, Array]:
     return whiten_gram(counted.mT @ counted / (live.sum(-1)[:, None, None] + EPS))
 
 
+def triangle(X: np.ndarray) -> np.ndarray:
+    """The R of X = QR."""
+    require_usable(X)
+    starts = range(0, len(X), QR_BLOCK_ROWS)
+    blocks = [np.linalg.qr(X[at : at + QR_BLOCK_ROWS], "r") for at in starts]
+    return np.linalg.qr(np.concatenate(blocks), "r") if len(blocks) > 1 else blocks[0]
+
+
 def whiten_by_qr(X: np.ndarray) -> Whitening:
     """The slower way, for designs that are collinear or nearly so."""
-    require_usable(X)
-    n, p = X.shape
-    blocks = [np.linalg.qr(X[at : at + QR_BLOCK_ROWS], "r") for at in range(0, n, QR_BLOCK_ROWS)]
-    triangle = np.linalg.qr(np.concatenate(blocks), "r") if len(blocks) > 1 else blocks[0]
-    sizes = np.linalg.norm(triangle, axis=0)
+    return whiten_triangle(triangle(X), len(X))
+
+
+def whiten_triangle(upper: np.ndarray, n: int) -> Whitening:
+    p = upper.shape[1]
+    sizes = np.linalg.norm(upper, axis=0)
     kept, rank = np.zeros(p, bool), 0
-    whitener, directions = np.zeros((p, min(n, p))), np.zeros((len(triangle), min(n, p)))
+    whitener, directions = np.zeros((p, min(n, p))), np.zeros((len(upper), min(n, p)))
     for column in range(p):
-        rest, recipe = triangle[:, column], np.eye(1, p, column)[0]
+        rest, recipe = upper[:, column], np.eye(1, p, column)[0]
         for _ in range(2):  # Gram-Schmidt is exact to rounding only when done twice
             overlap = rest @ directions[:, :rank]
             rest = rest - directions[:, :rank] @ overlap

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qrscale.backend.memory import require_memory
 from qrscale.inference.covariance import Covariance
 from qrscale.inference.hessians import heaped_quantiles
 from qrscale.inference.rows import Rows
@@ -25,6 +26,7 @@ APPROXIMATE = ("mcmb", "onestep")
 WITH_ROW_WEIGHTS = ("weighted", "xy", "onestep")
 # If more than this share of the draws repeat the estimate, the response has no density there.
 STUCK_SHARE = 0.5
+RESULT_COPIES = 6  # arrays of the size of the draws that exist at once
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,6 +120,8 @@ def bootstrap(
         raise ValueError(f"seed must be None or a whole number, at least 0; got {seed!r}")
     if scheme == "mcmb":
         checks.refuse_unused("with scheme='mcmb', which assumes independent rows", cluster=cluster)
+    size = 8 * draws * fit.solution.coef.size * RESULT_COPIES
+    require_memory(size, f"a bootstrap of {draws:,} draws")
     rows = checks.rows_of(fit)
     clusters = checks.cluster_codes(fit, rows, cluster)
     coef, weights = draw(rows, int(draws), scheme, clusters, seed)
@@ -143,14 +147,14 @@ def draw(
     if scheme == "mcmb":
         from qrscale.inference.mcmb import mcmb_draws
 
-        return mcmb_draws(rows.estimate, draws, seed), None
+        return mcmb_draws(rows, draws, seed), None
     if scheme == "onestep":
         from qrscale.inference.onestep import onestep_draws
 
-        return onestep_draws(rows.estimate, draws, clusters, seed)
+        return onestep_draws(rows, draws, clusters, seed)
     from qrscale.inference.resampling import resample
 
-    return resample(rows.estimate, draws, scheme, clusters, seed)
+    return resample(rows, draws, scheme, clusters, seed)
 
 
 def failures(deviations: np.ndarray) -> np.ndarray:

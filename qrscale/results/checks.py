@@ -32,9 +32,9 @@ def refuse_unused(where: str, **options: Any) -> None:
 def rows_of(fit: "Fit") -> Rows:
     """The fit's rows, if there are enough of them for inference."""
     rows = Rows(fit.estimate)
-    if len(rows.y) <= rows.p:
+    if rows.length <= rows.p:
         raise ValueError(
-            f"inference needs more rows than coefficients; got {len(rows.y)} rows for {rows.p}"
+            f"inference needs more rows than coefficients; got {rows.length} rows for {rows.p}"
         )
     if (empty := tail_rows(rows) < 1).any():
         raise ValueError(
@@ -54,8 +54,7 @@ def cluster_codes(fit: "Fit", rows: Rows, cluster: Any) -> np.ndarray | None:
         return None
     import pandas as pd
 
-    labels = fit.row_labels(cluster, "cluster")
-    codes = np.zeros(len(labels), np.intp)
+    codes, labels = np.zeros(len(fit.sample.y), np.intp), fit.row_labels(cluster, "cluster")
     codes[rows.used] = pd.factorize(labels[rows.used])[0]
     if not codes.any():
         raise ValueError("cluster must give at least two clusters; all rows are in one cluster")
@@ -71,9 +70,9 @@ def design_caveats(rows: Rows, clusters: np.ndarray | None) -> Iterator[str]:
     codes = clusters[rows.used]
     if (count := codes.max() + 1) < FEW_CLUSTERS:
         yield f"there are only {count} clusters; intervals are rough"
-    suspects = [j for j, x in enumerate(probe(rows.X).T) if is_constant(probe(codes)[x != 0])]
+    suspects = [j for j, x in enumerate(probe(rows.whole.X).T) if is_constant(probe(codes)[x != 0])]
     names = rows.estimate.sample.names
-    if confined := [names[j] for j in suspects if is_constant(codes[rows.X[:, j] != 0])]:
+    if confined := [names[j] for j in suspects if is_constant(codes[rows.whole.X[:, j] != 0])]:
         yield (
             "clustered standard errors are far too small for a column that is zero outside one "
             f"cluster: {listing(confined)}"
@@ -81,7 +80,7 @@ def design_caveats(rows: Rows, clusters: np.ndarray | None) -> Iterator[str]:
 
 
 def iid_caveats(rows: Rows) -> Iterator[str]:
-    if rows.sampled and not is_constant(rows.scale):
+    if rows.sampled and not is_constant(rows.whole.scale):
         yield "iid inference holds only if the weights are inverse scales, not for survey weights"
 
 

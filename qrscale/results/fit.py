@@ -1,7 +1,7 @@
 """The result of a regression at one or more quantiles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from qrscale.engine import Solution
 from qrscale.inference.estimate import Estimate
 from qrscale.problem.inputs import Source, listing, require_finite
 from qrscale.problem.options import Options
-from qrscale.problem.sample import Sample
+from qrscale.problem.sample import Chunk, Sample, Stream, weighted_sum, with_columns
 from qrscale.results import printing
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Result:
 
     solution: Solution  # always with the quantile axis
     tau: np.ndarray  # () or (k,)
-    sample: Sample
+    sample: Sample | Stream
     source: Source
     options: Options
     penalty: np.ndarray | None  # (p,)
@@ -110,8 +110,7 @@ class Result:
             yield f"dropped {printing.counted(self.n_dropped, 'row')} with missing values"
 
     def __getstate__(self) -> dict[str, Any]:
-        # JAX would load a float64 array as float32 wherever its 64-bit mode is off.
-        return {**vars(self), "sample": replace(self.sample, X=np.asarray(self.sample.X))}
+        return {**vars(self), "sample": self.sample.portable()}
 
     def _unsolved(self) -> np.ndarray:
         if self.options.tol is None:
@@ -134,11 +133,11 @@ class Result:
 
     def _heading(self, title: str) -> list[str]:
         facts = [
-            printing.counted(self.sample.y.shape[-1], "row"),
+            printing.counted(self.sample.n_rows, "row"),
             printing.counted(len(self.names), "coefficient"),
             printing.counted(self.tau.size, "quantile"),
         ]
-        if self.sample.weights is not None:
+        if self.sample.weighted:
             facts.append(f"{self.sample.weight_type} weights")
         if self.penalty is not None:
             facts.append("lasso")
@@ -159,7 +158,7 @@ class Fit(Result):
 
     @property
     def n_rows(self) -> int:
-        return len(self.sample.y)
+        return self.sample.n_rows
 
     def predict(self, new: Any, rearrange: bool = False) -> np.ndarray:
         """The (rows, k) quantiles of new data. With `rearrange` they never cross."""
@@ -184,11 +183,9 @@ class Fit(Result):
         if self.penalty is not None:
             raise ValueError("there is no inference for a fit with a penalty, which biases it")
         self._require_unchanged()
-        X, kept = np.asarray(self.sample.X), self.kept
-        if not kept.any():
+        if not (kept := self.kept).any():
             raise ValueError("there is no inference for a fit whose columns are all zero")
-        names = tuple(name for name, keep in zip(self.names, kept, strict=True) if keep)
-        sample = replace(self.sample, X=X if kept.all() else X.compress(kept, axis=1), names=names)
+        sample = with_columns(self.sample, kept)
         return Estimate(sample, self.tau.reshape(-1), self.solution.coef[:, kept], self.options)
 
     def row_labels(self, value: Any, name: str) -> np.ndarray:
@@ -297,20 +294,21 @@ class Fit(Result):
 
     def _require_unchanged(self) -> None:
         """Recompute one objective, to notice arrays that were overwritten after the fit."""
-        X, y, weights = np.asarray(self.sample.X), self.sample.y, self.sample.weights
         coefs = self._coef_or_zero()
         at = np.count_nonzero(coefs, axis=1).argmax()  # the quantile that feels the most columns
         coef, tau, objective = coefs[at], self.tau.reshape(-1)[at], self.solution.objective[at]
-        total: Any = np.sum if weights is None else weights.dot
-        with np.errstate(all="ignore"):
-            residuals = y - X @ coef
-            loss = total(np.maximum(tau * residuals, (tau - 1) * residuals))
-            change = abs(
-                loss + (0 if self.penalty is None else self.penalty @ abs(coef)) - objective
-            )
-            if change <= ROUNDING * objective:
-                return
-            # Only badly scaled or changed data comes this far and pays for the second pass.
-            sizes = [total(abs(column)) for column in X.T] @ abs(coef) + total(abs(y))
-        if not (np.isfinite(change) and change <= ROUNDING * sizes):
+
+        def loss(rows: Chunk) -> Any:
+            residuals = rows.y - rows.X @ coef
+            return np.maximum(tau * residuals, (tau - 1) * residuals)
+
+        def size(rows: Chunk) -> Any:
+            return abs(rows.y) + sum(abs(b * x) for b, x in zip(coef, rows.X.T, strict=True))
+
+        penalty = 0 if self.penalty is None else self.penalty @ abs(coef)
+        change = abs(weighted_sum(self.sample, loss) + penalty - objective)
+        # Only badly scaled or changed data pays for the second pass.
+        if change <= ROUNDING * objective:
+            return
+        if not (np.isfinite(change) and change <= ROUNDING * weighted_sum(self.sample, size)):
             raise ValueError("X, y or the weights were changed after the fit; fit again")

@@ -11,7 +11,7 @@ import numpy as np
 
 from qrscale.inference.covariance import chi_square
 from qrscale.inference.rows import Rows, probe
-from qrscale.problem.inputs import listing, to_float
+from qrscale.problem.inputs import constant_columns, listing, to_float
 from qrscale.problem.options import require_choice
 from qrscale.results import checks, tables
 from qrscale.results.fit import Fit
@@ -90,9 +90,7 @@ def test_equal_slopes(fit: Fit, *, joint: bool = True, **options: Any) -> FTest:
             "a test of equal slopes needs a fit at two or more quantiles, all distinct"
         )
     rows = Rows(fit.estimate)
-    slopes = [
-        j for j, x in enumerate(rows.X.T) if not (checks.is_constant(probe(x)) and np.ptp(x) == 0)
-    ]
+    slopes = np.flatnonzero(~constant_columns(rows.at_hand.X)).tolist()
     if not slopes:
         raise ValueError("a test of equal slopes needs a column that is not constant")
     summary = summary_for_test(fit, options)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qrscale.engine import solve_quantiles
+from qrscale.engine import solve_sample
 from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import BANDWIDTHS
 from qrscale.inference.rows import CHUNK_CELLS, Rows
@@ -161,7 +161,7 @@ class Summary:
         fit, share = self.fit, f"{100 * self.level:.10g}%"
         title = "Quantile regression" + (f": {fit.formula}" if fit.formula else "")
         facts = [counted(fit.n_rows, "row"), f"inference: {self.method}"]
-        if fit.sample.weights is not None:
+        if fit.sample.weighted:
             facts.insert(1, f"{fit.sample.weight_type} weights")
         notes = [f"Note: {note}" for note in (*fit.caveats(), *self.notes)]
         limits = "[" + cells(self.lower) + ", " + cells(self.upper) + "]"
@@ -276,11 +276,10 @@ def predict_interval(fit: "Fit", new: Any, *, level: float = 0.95, **options: An
 
 def pseudo_r1(fit: "Fit") -> np.ndarray:
     """1 - check loss / that of an intercept alone; NaN if the response is constant."""
-    y, weights, tau = fit.sample.y, fit.sample.weights, fit.tau.reshape(-1)
+    intercept = fit.sample.redesigned(lambda X: np.ones((len(X), 1)), ("Intercept",))
     options = Options(backend="numpy", progress=False)
-    null = solve_quantiles(np.ones((len(y), 1)), y, weights, tau, options).objective
+    null = solve_sample(intercept, fit.tau.reshape(-1), options).objective
     loss = fit.solution.objective
     if fit.penalty is not None:
         loss = loss - np.nansum(fit.penalty * abs(fit.solution.coef), axis=1)
-    constant = checks.is_constant(y if weights is None else y[weights > 0])
-    return (1 - loss / np.where(constant, np.nan, null)).reshape(fit.tau.shape)[()]
+    return (1 - loss / np.where(null > 0, null, np.nan)).reshape(fit.tau.shape)[()]

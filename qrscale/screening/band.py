@@ -7,11 +7,15 @@ import numpy as np
 from qrscale.direct import Ragged, Solution, Solver, Task
 from qrscale.direct.kernel import store
 from qrscale.screening import passes
+from qrscale.screening.pilot import thin_tails
 from qrscale.screening.table import Members, Table
+from qrscale.screening.zones import Zones
 
 REPAIRS = 4  # times that stray rows join a band before it is given up
 # A solution within its band gains less than this many times the band's sum of w |r|.
 LEASH = 6.0
+RARE_ROWS = 64  # rows with the leverage of a category this small are always in the band
+RARE_LEVERAGE = 20  # but on a short table, only those that stand out from the rest
 
 
 class Band(NamedTuple):
@@ -20,6 +24,15 @@ class Band(NamedTuple):
     rows: Ragged  # those in doubt
     outer: np.ndarray  # (B, p) the sum of w x side over all the others
     allowed: np.ndarray | None  # (B,) about the absolute gap that the tolerance allows
+
+
+def gather_band(table: Table, members: Members, zones: Zones) -> tuple[Ragged, np.ndarray]:
+    """The rows in doubt, and the sum of w x side over the others."""
+    # Rows too few to screen join whole, so that they can hold the plane: a tail, a rare category.
+    sides = np.where(thin_tails(table, members), 0.0, [-1.0, 1.0])
+    rare = np.full(len(sides), 2 / (1 + max(table.n / (RARE_ROWS * table.rank), RARE_LEVERAGE)))
+    outer, rows = table.sweep(passes.outer_sums, members, zones.coef, zones.width, sides, rare)
+    return rows, outer
 
 
 def solve_band(
@@ -35,7 +48,7 @@ def solve_band(
     sums, changed = table.sweep(
         passes.certificate, members, band.centre, inner.coef, most=2 * sizes
     )
-    objective = members.tau * sums[:, 0] + (1 - members.tau) * sums[:, 1]
+    objective = passes.objective(members.tau, sums)
     strays = changed.without(band.rows)
     complete = changed.sizes <= 2 * sizes
     gap = np.where(np.isfinite(inner.gap) & complete, inner.gap * inner.objective, np.inf)

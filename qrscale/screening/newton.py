@@ -11,6 +11,7 @@ from qrscale.backend.primitives import TINY, gram_solver, namespace
 from qrscale.direct import Ragged
 from qrscale.problem.batch import Batch
 from qrscale.screening import passes
+from qrscale.screening.pilot import thin_tails
 from qrscale.screening.table import Members, Table
 from qrscale.screening.zones import Gauge, Zones
 
@@ -22,6 +23,7 @@ LONGEST_STEP = 3.0  # in widths: the Hessian says nothing about rows far outside
 FASTEST_SHRINK = 16
 RIDGE = 0.1  # beside the score: it bounds the step along directions that no near row spans
 SHARING_MEMBERS = 8  # from so many members on, a sweep is bound by arithmetic and not by memory
+BAND_NUMBERS = 2**24  # in all the members' bands, which a streamed table has to hold
 ALONE_COST = 3  # of a row in a sweep with fewer, beside that
 
 
@@ -35,8 +37,9 @@ def narrow(table: Table, gauge: Gauge, members: Members, zones: Zones) -> Zones:
     ratio = table.backend.swept_per_solved / (
         ALONE_COST if len(members.tau) < SHARING_MEMBERS else 1
     )
-    affordable = max(2.5 * least_band(table.rank), table.n / ratio)
-    active = np.flatnonzero(zones.rows > affordable)
+    held = BAND_NUMBERS / (len(members.tau) * table.p)
+    affordable = max(2.5 * least_band(table.rank), min(table.n / ratio, held))
+    active = np.flatnonzero((zones.rows > affordable) & ~thin_tails(table, members).any(-1))
     for _ in range(MAX_SWEEPS):
         if not len(active):
             break
@@ -73,17 +76,25 @@ def _steps(
 
     def work(some: np.ndarray, size: int) -> tuple[Array, Array]:
         index, real = near.padded(some, size)
-        stands_for = real * table.stands_for(index, rate[some, None])
         X, _, w = table.take(members.variant[some], index)
-        curvature = w * stands_for * table.survey.nearness.take(index) / 2
-        step = table.backend.run(_newton_direction, X, curvature, table.whitener, score[some])
-        return step, stands_for.sum(-1)
+        sampling = real, table.sketch, table.mean_weight, rate[some, None]
+        return table.backend.run(_newton_direction, X, w, *sampling, table.whitener, score[some])
 
     return table.backend.map_members(work, np.maximum(near.sizes, 1), table.p, "screening")
 
 
-def _newton_direction(X: Array, curvature: Array, whitener: Array, score: Array) -> Array:
-    xp = namespace(score)
-    hessian = Batch(whitener.T @ X.mT, None, None, score).gram(curvature)
+def _newton_direction(
+    X: Array,
+    w: Array,
+    real: Array,
+    sketch: Array,
+    mean_weight: Array | None,
+    rate: Array,
+    whitener: Array,
+    score: Array,
+) -> tuple[Array, Array]:
+    xp, nearness = namespace(score), passes.nearness(X, sketch)
+    stands_for = real * passes.stands_for(nearness, w, mean_weight, rate)
+    hessian = Batch(whitener.T @ X.mT, None, None, score).gram(w * stands_for * nearness / 2)
     ridge = RIDGE * xp.linalg.norm(score, axis=-1, keepdims=True)
-    return gram_solver(hessian, ridge)(score)
+    return gram_solver(hessian, ridge)(score), stands_for.sum(-1)

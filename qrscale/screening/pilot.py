@@ -5,23 +5,29 @@ import numpy as np
 from qrscale.direct import Solver, Task
 from qrscale.screening.table import Members, Table
 
-ROWS_PER_COLUMN = 20
-USUAL_ROWS = 1536  # fewer save no time
-LONG_TABLE_SHARE = 1 / 64  # on a long table a sample this large saves a sweep
 PILOT_TOL = 1e-2  # the sample's own error is larger than what this leaves
 ANCHORS = 9  # a finer grid of quantiles is interpolated between this many
+TAIL_ROWS_PER_COLUMN = 2
 COVER = 3.5  # standard errors of the pilot that its first zone spans
 
 
-def small_sample_rows(table: Table) -> int:
-    return max(ROWS_PER_COLUMN * table.rank, min(table.n // 8, USUAL_ROWS))
+def thin_tails(table: Table, members: Members) -> np.ndarray:
+    """(B, 2) whether too few sampled rows lie below, or above, a plane to place it by."""
+    tails = np.stack([members.tau, 1 - members.tau], axis=1)
+    return (tails < _least_tail(table)) & (members.pull is None)
+
+
+def _least_tail(table: Table) -> float:
+    return TAIL_ROWS_PER_COLUMN * table.rank / table.pilot_rows
 
 
 def fit_pilot(table: Table, members: Members, solver: Solver) -> tuple[np.ndarray, np.ndarray]:
     """Planes (B, p), and how many rows (B,) a zone around each needs to hold the solution."""
-    size = max(small_sample_rows(table), int(LONG_TABLE_SHARE * table.n))
-    tau, share = members.tau, table.rank / size
-    rows = table.n * np.maximum(COVER * np.sqrt(share * tau * (1 - tau)), 2 * share)
+    size = table.pilot_rows
+    # A plane in a thin tail is started from nearer the middle, and its band gets the whole tail.
+    tau = members.tau.clip(_least_tail(table), 1 - _least_tail(table))
+    members = members._replace(tau=tau)
+    rows = table.n * COVER * np.sqrt(table.rank / size * tau * (1 - tau))
     one_problem = members.pull is None and np.ptp(members.variant) == 0
     if not one_problem or len(np.unique(tau)) <= ANCHORS:
         return _fit(table, members, solver, size), rows

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrscale.direct import Solution, Solver, Task
+from qrscale.direct import Solution, Solver
 from qrscale.direct.kernel import store
-from qrscale.screening import passes
-from qrscale.screening.band import Band, solve_band
+from qrscale.screening.band import Band, gather_band, solve_band
+from qrscale.screening.heaps import flat_planes, prove_heaps
 from qrscale.screening.newton import least_band, narrow
 from qrscale.screening.pilot import fit_pilot
 from qrscale.screening.table import Members, Table
+from qrscale.screening.whole import solve_whole
 from qrscale.screening.zones import Gauge, Zones
 
 WIDEST_BAND = 0.4  # a band with a larger share of the rows saves nothing
@@ -25,7 +26,10 @@ class Start(NamedTuple):
     """Planes known to be near the solutions, in place of a pilot's."""
 
     coef: np.ndarray  # (B, p)
-    rows: float  # about how many lie in a zone that holds a solution
+    rows: np.ndarray  # (B,) about how many lie in a zone that holds a solution
+
+    def take(self, index: Any) -> "Start":
+        return Start(self.coef[index], self.rows[index])
 
 
 def worth_screening(rows: Any, rank: int, members: int) -> Any:
@@ -42,34 +46,29 @@ def solve_table(
 ) -> Solution:
     count = len(members.tau)
     if not (preprocess and worth_screening(table.n, table.rank, count)):
-        return _solve_whole(table, members, solver, tol, None if start is None else start.coef)
+        return solve_whole(table, members, solver, tol, None if start is None else start.coef)
     gauge, parts = Gauge(table), []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
-        part = members.take(some)
-        if start is None:
-            coef, rows = fit_pilot(table, part, solver)
-        else:
-            coef, rows = (
-                start.coef[some],
-                np.full(len(some), start.rows + least_band(table.rank) / 2),
-            )
-        zones = narrow(table, gauge, part, gauge.zones_holding(part, coef, rows))
-        parts.append(_solve_zones(table, gauge, part, solver, tol, zones))
+        if parts:
+            table.forget_marks()
+        parts.append(_screen(gauge, members.take(some), solver, tol, start and start.take(some)))
     return Solution(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _solve_whole(
-    table: Table, members: Members, solver: Solver, tol: float | None, start: np.ndarray | None
+def _screen(
+    gauge: Gauge, members: Members, solver: Solver, tol: float | None, start: Start | None
 ) -> Solution:
-    def task(some: np.ndarray, rows: int) -> Task:
-        index = np.arange(rows)[None]
-        task = table.task(members.take(some), np.minimum(index, table.n - 1), index < table.n)
-        return task._replace(
-            start=None if start is None else start[some],
-            tol=None if tol is None else np.full(len(some), tol),
-        )
-
-    return solver.solve(task, np.full(len(members.tau), table.n), table.p)
+    table = gauge.table
+    solution = prove_heaps(
+        table, gauge, members, start.coef if start else flat_planes(gauge, members)
+    )
+    rest = np.flatnonzero(~solution.exact)
+    if len(rest):
+        members = members.take(rest)
+        coef, rows = start.take(rest) if start else fit_pilot(table, members, solver)
+        zones = narrow(table, gauge, members, gauge.zones_holding(members, coef, rows))
+        store(solution, rest, _solve_zones(table, gauge, members, solver, tol, zones))
+    return solution
 
 
 def _solve_zones(
@@ -84,13 +83,13 @@ def _solve_zones(
         whole = ~(zones.rows <= WIDEST_BAND * table.n)
         if whole.any():
             few = solver.for_stragglers(np.full(whole.sum(), table.n), table.p)
-            part = _solve_whole(table, members.take(waiting[whole]), few, tol, zones.coef[whole])
+            part = solve_whole(table, members.take(waiting[whole]), few, tol, zones.coef[whole])
             store(solution, waiting[whole], part)
         waiting, zones = waiting[~whole], zones.take(~whole)
         if not len(waiting):
             break
         some = members.take(waiting)
-        outer, rows = table.sweep(passes.outer_sums, some, zones.coef, zones.width)
+        rows, outer = gather_band(table, some, zones)
         allowed = None if tol is None else tol * gauge.objective(some, zones.coef)
         band = Band(some, zones.coef, rows, outer, allowed)
         again = len(waiting) < count

@@ -1,5 +1,9 @@
-"""One design with its responses and weights, and the passes over its rows."""
+"""One design with its responses and weights, and the passes over its rows.
 
+Passes are all that touches every row. Where the rows live is left to the subclasses.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,13 +11,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend import Array, Backend
-from qrscale.backend.primitives import GOLDEN, gather_rows
+from qrscale.backend.tally import Combine, Tally
 from qrscale.direct import Ragged, Task, of_members
-from qrscale.problem.whitening import Whitening, whiten_by_qr, whiten_gram
+from qrscale.problem.whitening import Whitening, triangle, whiten_gram, whiten_triangle
 from qrscale.screening import passes
+from qrscale.screening.passes import Block
+
+Work = Callable[[range, Block], Tally]  # on the block that holds these rows, and perhaps padding
 
 # Leverage is estimated from this many random directions: enough to tell a rare row from the rest.
 SKETCH_COLUMNS = 8
+# A probe whitens for all rows if none of its own has more leverage than this, and if the mean
+# leverage of all rows then comes out under twice what it should be.
+PROBE_LEVERAGE = 0.2
+ROWS_PER_COLUMN = 20  # in a sample
+USUAL_SAMPLE = 1536  # fewer rows save no time
+LONG_TABLE_SHARE = 1 / 64  # on a long table a pilot's sample this large saves a sweep
+LONGEST_SAMPLE = 2**17
 
 
 class Members(NamedTuple):
@@ -23,88 +37,138 @@ class Members(NamedTuple):
     variant: np.ndarray  # (B,) which of the table's responses and weights each has
     pull: np.ndarray | None = None  # (B, p): pull'coef is subtracted from the loss
 
+    @classmethod
+    def at(cls, tau: np.ndarray) -> "Members":
+        return cls(tau, np.zeros(len(tau), int))
+
     def take(self, index: Any) -> "Members":
         pull = None if self.pull is None else self.pull[index]
         return Members(self.tau[index], self.variant[index], pull)
 
 
 class Survey(NamedTuple):
-    blocks: list[passes.Block]
-    nearness: np.ndarray  # (n,) 1 / reach
     totals: np.ndarray  # (1 or R, p) the sum of w x
+    mean_leverage: float
+    sampled: np.ndarray  # the rows of the pilot's sample
+    priority: np.ndarray  # theirs
 
 
-class Table:
-    """Rows X (n, p) with R variants of the response and weights, each (1 or R, n)."""
+class Table(ABC):
+    """Rows X (n, p) with R variants of the response and weights."""
+
+    kept: np.ndarray
+    whitener: np.ndarray
 
     def __init__(
-        self,
-        X: Array,
-        y: np.ndarray,
-        w: np.ndarray | None,
-        backend: Backend,
-        members: int,
-        whitening: Whitening | None = None,
+        self, n: int, p: int, mean_weight: float | None, backend: Backend, members: int
     ) -> None:
-        self.X, self.y, self.w, self.backend = backend.place(X), y, w, backend
-        self.n, self.p = X.shape
-        breadth = max(min(members, backend.members_at_once), self.p // 2, 8)
+        self.n, self.p, self.backend = n, p, backend
+        self.mean_weight = mean_weight  # of the weights which all members share, if they do
+        breadth = max(min(members, backend.members_at_once), p // 2, 8)
         most = 2 ** (backend.block_size // breadth).bit_length() // 2
-        self.block_rows = min(max(most, 2**10), backend.padded(self.n))
-        self.kept, self.whitener = whitening or self._whitening()
-        self.rank = self.whitener.shape[1]
+        self.block_rows = min(max(most, 2**10), backend.padded(n))
+
+    @abstractmethod
+    def _fold(self, work: Work, label: str, combine: Combine = np.add) -> Tally:
+        """`work` on every block as it is stored, merged."""
+
+    @abstractmethod
+    def _mark(self, work: Work, label: str) -> Tally:
+        """`fold`, for work whose tally ends in row numbers that `take` will be asked for."""
+
+    @abstractmethod
+    def take(self, variant: np.ndarray, index: np.ndarray) -> tuple[Array, Array, Array]:
+        """X, y and w at the rows `index` (1 or B, m), which were sampled or marked."""
+
+    @abstractmethod
+    def prepare_all(self) -> None:
+        """Let `take` be asked for any row."""
+
+    @abstractmethod
+    def forget_marks(self) -> None:
+        """`take` will no longer be asked for the rows that sweeps have marked."""
+
+    # Whitening and leverage
+
+    def _whiten(self, probe: np.ndarray) -> None:
+        """Find the rank and a whitener, from a few rows where those stand for all."""
+        whitener, trusted = whiten_gram((probe.T @ probe / len(probe))[None])
+        self.kept, self.whitener = np.ones(self.p, bool), whitener[0]
+        if len(probe) < self.n:
+            if trusted[0] and self._probe_suffices(probe @ self.whitener):
+                return
+            gram = self._fold(lambda _, block: self._run(passes.gram, block.X), "surveying")[0]
+            whitener, trusted = whiten_gram(gram[None] / self.n)
+        self.kept, self.whitener = (
+            Whitening(self.kept, whitener[0]) if trusted[0] else self._by_qr()
+        )
+        for stale in ("sketch", "survey"):
+            vars(self).pop(stale, None)
+
+    def _probe_suffices(self, white: np.ndarray) -> bool:
+        even = np.vecdot(white, white).max() < PROBE_LEVERAGE * len(white)
+        return even and self.survey.mean_leverage < 2
+
+    def _by_qr(self) -> Whitening:
+        def work(_: range, block: Block) -> Tally:
+            return (triangle(np.asarray(block.X)),)
+
+        upper = self._fold(work, "surveying", lambda a, b: np.linalg.qr(np.vstack([a, b]), "r"))
+        return whiten_triangle(upper[0], self.n)
+
+    @property
+    def rank(self) -> int:
+        return self.whitener.shape[1]
 
     @cached_property
-    def _X_blocks(self) -> list[Array]:
-        return self.backend.blocks(self.X, self.block_rows)
-
-    def _whitening(self) -> Whitening:
-        def gram(X: Array) -> np.ndarray:
-            return self.backend.to_host(self.backend.run(passes.cross_products, X))
-
-        grams = self.backend.map(gram, self._X_blocks, "surveying")
-        whitener, trusted = whiten_gram(np.sum(grams, 0)[None] / self.n)
-        if trusted[0]:
-            return Whitening(np.ones(self.p, bool), whitener[0])
-        return whiten_by_qr(np.asarray(self.X))
+    def sketch(self) -> np.ndarray:
+        random = np.random.default_rng(0)  # fixed, so that the same input takes the same path
+        directions = np.linalg.qr(random.normal(size=(self.rank, SKETCH_COLUMNS)))[0]
+        return self.whitener @ directions / np.sqrt(directions.shape[1])
 
     @cached_property
-    def _mean_weight(self) -> float | None:
-        """That of the weights which all members share, if they do."""
-        return self.w.mean() if self.w is not None and len(self.w) == 1 else None
+    def _uniform(self) -> Array:
+        return self.backend.place(np.random.default_rng(1).random(self.block_rows, np.float32))
+
+    def _surveyed(self, rows: range, block: Block) -> Block:
+        arguments = self.mean_weight, self.sketch, self._uniform, _shift(rows.start)
+        return Block(*block[:3], *self.backend.run(passes.survey, block.X, block.w, *arguments))
 
     @cached_property
     def survey(self) -> Survey:
-        backend, rows = self.backend, self.block_rows
-        random = np.random.default_rng(0)  # fixed, so that the same input takes the same path
-        directions = np.linalg.qr(random.normal(size=(self.rank, SKETCH_COLUMNS)))[0]
-        sketch = self.whitener @ directions / np.sqrt(directions.shape[1])
-        uniform = backend.place(random.random(rows, np.float32))
-        y = backend.blocks(self.y, rows, axis=1)
-        w = [None] * len(y) if self.w is None else backend.blocks(self.w, rows, axis=1)
+        backend, rate = self.backend, np.float32(self.pilot_rows / self.n)
 
-        def work(number: int) -> tuple[passes.Block, np.ndarray, np.ndarray]:
-            X, shift = self._X_blocks[number], number * GOLDEN % 1
-            found = backend.run(
-                passes.survey, X, w[number], self._mean_weight, sketch, uniform, shift
-            )
-            return passes.Block(X, y[number], w[number], *found[:2]), *backend.to_host(found[::2])
+        def work(rows: range, block: Block) -> Tally:
+            sums, mask = backend.run(passes.census, block, rate)
+            found = backend.true_positions(mask)
+            found = found[found < len(rows)]
+            return np.asarray(sums), backend.fetch(block.priority, found), found + rows.start
 
-        blocks, nearness, totals = zip(*backend.map(work, range(len(y)), "surveying"), strict=True)
-        return Survey(list(blocks), np.concatenate(nearness), np.sum(totals, 0))
+        sums, priority, sampled = self._mark(work, "surveying")
+        return Survey(sums[:, 1:], sums[0, 0] / self.n, sampled, priority)
+
+    # Samples
+
+    @property
+    def gauge_rows(self) -> int:
+        return max(ROWS_PER_COLUMN * self.rank, min(self.n // 8, USUAL_SAMPLE))
+
+    @property
+    def pilot_rows(self) -> int:
+        return max(self.gauge_rows, min(int(LONG_TABLE_SHARE * self.n), LONGEST_SAMPLE))
 
     def sample(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         """About so many random rows, the important ones likelier, and how many each stands for."""
-        rate, backend = size / self.n, self.backend
-        parts = [backend.true_positions(block.priority < rate) for block in self.survey.blocks]
-        index = np.concatenate([part + at * self.block_rows for at, part in enumerate(parts)])
-        index = index[index < self.n]
-        return index, self.stands_for(index, rate)
+        rate = size / self.n
+        index = self.survey.sampled[self.survey.priority < rate]
+        X, _, w = (np.asarray(part[0]) for part in self.take(np.zeros(1, int), index[None]))
+        return index, passes.stands_for(passes.nearness(X, self.sketch), w, self.mean_weight, rate)
 
-    def stands_for(self, index: np.ndarray, rate: Any) -> np.ndarray:
-        w = None if self.w is None else self.w[0].take(index)
-        importance = passes.importance(self.survey.nearness.take(index), w, self._mean_weight)
-        return 1 / np.minimum(rate * importance, 1)
+    # Passes
+
+    def fold(self, work: Work, label: str, combine: Combine = np.add) -> Tally:
+        """One pass: `work` on every block, merged."""
+        return self._fold(lambda rows, raw: work(rows, self._surveyed(rows, raw)), label, combine)
 
     def sweep(
         self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray, most: Any = np.inf
@@ -113,33 +177,37 @@ class Table:
 
         Once a member has more than `most` marks, its further ones may be left out.
         """
-        backend, blocks, count = self.backend, self.survey.blocks, len(members.tau)
+        backend, count = self.backend, len(members.tau)
         filled = np.minimum(np.arange(backend.padded(count, steps=4)), count - 1)
-        arguments = [array[filled] for array in (members.variant, *arrays)]
+        arguments = [backend.place(array[filled]) for array in (members.variant, *arrays)]
         room = np.full(len(filled), -1.0)
         room[:count] = most
 
-        def work(number: int) -> tuple[np.ndarray, np.ndarray]:
-            sums, mask = backend.run(kernel, blocks[number], *arguments)
+        def work(rows: range, block: Block) -> Tally:
+            sums, mask = backend.run(kernel, block, *arguments)
             member, row = np.divmod(backend.true_positions(mask), mask.shape[1])
-            row += number * self.block_rows
-            wanted = (room[member] >= 0) & (row < self.n)
-            room[:] -= np.bincount(member[wanted], minlength=len(room))
-            return backend.to_host(sums), (member * self.n + row)[wanted]
+            wanted = (room[member] >= 0) & (row < len(rows))
+            member = member[wanted]
+            room[:] -= np.bincount(member, minlength=len(room))
+            return np.asarray(sums), member, row[wanted] + rows.start
 
-        parts = backend.map(work, range(len(blocks)), "screening")
-        marks = np.sort(np.concatenate([part[1] for part in parts]))
+        sums, member, row = self._mark(work, "screening")
+        marks = np.sort(member * self.n + row)
         bounds = np.searchsorted(marks, np.arange(count + 1) * self.n)
-        return np.sum([part[0] for part in parts], 0)[:count], Ragged(marks % self.n, bounds)
+        return sums[:count], Ragged(marks % self.n, bounds)
 
-    def take(self, variant: np.ndarray, index: np.ndarray) -> tuple[Array, np.ndarray, np.ndarray]:
-        """X, y and w at the rows `index` (1 or B, m)."""
+    def _run(self, kernel: Callable[..., Array], *arrays: Array) -> Tally:
+        return (np.asarray(self.backend.run(kernel, *arrays)),)
 
-        def of(values: np.ndarray) -> np.ndarray:
-            return values[0].take(index) if len(values) == 1 else values[variant[:, None], index]
+    def _blocks(self, first: int, X: Array, y: Array, w: Array | None) -> list[tuple[range, Block]]:
+        """Rows numbered from `first`, with y and w (1 or R, rows), cut up for the kernels."""
+        cut, size, rows = self.backend.blocks, self.block_rows, range(first, first + len(X))
+        spans = [rows[at : at + size] for at in range(0, len(X), size)]
+        weights = [None] * len(spans) if w is None else cut(w, size, axis=1)
+        blocks = map(Block, cut(X, size), cut(y, size, axis=1), weights)
+        return list(zip(spans, blocks, strict=True))
 
-        X = gather_rows(self.X, index)
-        return X, of(self.y), np.ones(index.shape) if self.w is None else of(self.w)
+    # The members' problems
 
     def task(self, members: Members, index: np.ndarray, scale: np.ndarray) -> Task:
         """The members' problems on the rows `index`, with their weights times `scale`."""
@@ -151,3 +219,8 @@ class Table:
         totals = of_members(self.survey.totals, members.variant)
         score = (members.tau[:, None] - 0.5) * totals + sides / 2
         return score if members.pull is None else score + members.pull
+
+
+def _shift(first_row: int) -> float:
+    """Turns one list of uniform numbers into another for each block."""
+    return np.random.default_rng(first_row).random()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend.primitives import EPS
-from qrscale.screening.pilot import small_sample_rows
+from qrscale.screening import passes
 from qrscale.screening.table import Members, Table
 
 TELLING_ROWS = 24  # sampled rows within a distance that tell the density there
@@ -26,9 +26,9 @@ class Zones(NamedTuple):
 class Gauge:
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.index, self.stands_for = table.sample(small_sample_rows(table))
-        self.X = np.asarray(table.take(np.zeros(1, int), self.index[None])[0][0])
-        self.nearness = table.survey.nearness[self.index]
+        self.index, self.stands_for = table.sample(table.gauge_rows)
+        X, *self._first = map(np.asarray, table.take(np.zeros(1, int), self.index[None]))
+        self.X, self.nearness = X[0], passes.nearness(X[0], table.sketch)
         self.column_sizes = np.sqrt(self.stands_for @ self.X**2 / table.n)
 
     def zones(self, members: Members, coef: np.ndarray, width: Any, rows: np.ndarray) -> Zones:
@@ -49,8 +49,7 @@ class Gauge:
         return (abs(step @ self.X.T) * self.nearness).max(-1)
 
     def objective(self, members: Members, coef: np.ndarray) -> np.ndarray:
-        resid = self._residuals(members, coef)
-        w = self.table.take(members.variant, self.index[None])[2]
+        resid, w = self.residuals(members, coef), self.responses(members.variant)[1]
         return (w * resid * (members.tau[:, None] - (resid < 0))) @ self.stands_for
 
     def _zones(self, distances: np.ndarray, coef: np.ndarray, width: Any, rows: Any) -> Zones:
@@ -61,10 +60,14 @@ class Gauge:
         surely = np.maximum(1 - np.sqrt(TELLING_ROWS / (inside.sum(-1) + EPS)) / 2, 0)
         return Zones(coef, width, np.maximum(rows, inside @ self.stands_for * surely))
 
-    def _residuals(self, members: Members, coef: np.ndarray) -> np.ndarray:
-        y = self.table.y
-        y = y[:, self.index] if len(y) == 1 else y[members.variant[:, None], self.index]
-        return y - coef @ self.X.T
+    def responses(self, variant: np.ndarray) -> list[np.ndarray]:
+        """y and w, each (1 or B, sampled)."""
+        if not variant.any():
+            return self._first
+        return [np.asarray(part) for part in self.table.take(variant, self.index[None])[1:]]
+
+    def residuals(self, members: Members, coef: np.ndarray) -> np.ndarray:
+        return self.responses(members.variant)[0] - coef @ self.X.T
 
     def _distances(self, members: Members, coef: np.ndarray) -> np.ndarray:
-        return abs(self._residuals(members, coef)) * self.nearness
+        return abs(self.residuals(members, coef)) * self.nearness

@@ -1,0 +1,56 @@
+"""Exchanging results between the processes that `jax.distributed.initialize` has joined."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+
+from qrscale.backend.tally import Tally
+
+LEAST_MESSAGE = 2**10  # bytes; sizes are rounded up, since each new one is compiled for
+
+
+def position() -> tuple[int, int]:
+    """This process's number, and how many there are."""
+    import jax
+
+    if not jax.distributed.is_initialized():
+        raise ValueError("distributed=True needs jax.distributed.initialize() to be called first")
+    return jax.process_index(), jax.process_count()
+
+
+def gathered(compute: Callable[[], Tally], distributed: bool) -> list[Tally]:
+    """Every process's result. If one of them raises, all do, so that none is left waiting."""
+    if not distributed:
+        return [compute()]
+    position()
+    try:
+        mine = (np.array(""), *compute())
+    except Exception as error:
+        _exchange((np.array(f"{type(error).__name__}: {error}"),))
+        raise
+    results = _exchange(mine)
+    for process, (failure, *_) in enumerate(results):
+        if failure.item():
+            raise RuntimeError(f"process {process} failed with {failure.item()}")
+    return [result[1:] for result in results]
+
+
+def _exchange(arrays: Tally) -> list[Tally]:
+    file = io.BytesIO()
+    np.savez(file, *arrays)
+    message = np.frombuffer(file.getbuffer(), np.uint8)
+    sizes = _all_gather(np.array([len(message)]).view(np.uint8)).view(int)[:, 0].tolist()
+    unit = max(2 ** max(sizes).bit_length() // 8, LEAST_MESSAGE)
+    messages = _all_gather(np.pad(message, (0, -(-max(sizes) // unit) * unit - len(message))))
+    files = (io.BytesIO(padded[:size]) for padded, size in zip(messages, sizes, strict=True))
+    return [tuple(np.load(file).values()) for file in files]
+
+
+def _all_gather(message: np.ndarray) -> np.ndarray:
+    from jax.experimental.multihost_utils import process_allgather
+
+    try:
+        return process_allgather(message)
+    except (RuntimeError, ValueError) as error:
+        raise ConnectionError(f"lost contact with another process: {error}") from error

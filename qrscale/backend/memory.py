@@ -1,0 +1,24 @@
+"""Refusing at once what could never fit in memory."""
+
+from functools import cache
+
+ALWAYS_AVAILABLE = 2**28  # bytes for which the system is not even asked
+
+
+@cache
+def memory_limit() -> int:
+    """The machine's memory, or this process's limit on its address space if that is lower."""
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    if hasattr(psutil, "RLIMIT_AS"):
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)
+
+
+def require_memory(size: float, purpose: str) -> None:
+    if size > ALWAYS_AVAILABLE and size > memory_limit():
+        raise MemoryError(
+            f"{purpose} needs about {size / 1e9:,.1f} GB of memory, "
+            f"and there are {memory_limit() / 1e9:,.1f} GB"
+        )

@@ -1,0 +1,115 @@
+"""A fit's rows with the scheme that draws on them, and each draw's score at the fit."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrscale.backend import Array, Backend
+from qrscale.backend.tally import Tally
+from qrscale.inference.estimate import Estimate
+from qrscale.inference.schemes import DRAWS_PER_WORD, Scheme
+from qrscale.problem.sample import Sample, Stream
+from qrscale.screening import ResidentTable, StreamedTable, Table
+from qrscale.screening.passes import Block
+
+CHUNK_BYTES = 2**26  # of random numbers held at once
+MAX_COPIES = 20_000_000  # that frequency weights may be expanded to
+
+
+class Planes(NamedTuple):
+    """The fit at each quantile."""
+
+    tau: Array  # (k,)
+    coef: Array  # (k, p)
+    zero: Array  # (k,) residuals this small are on the plane
+
+    def take(self, index: Any) -> "Planes":
+        return Planes(*(field[index] for field in self))
+
+    def psi(self, X: Array, y: Array) -> Array:
+        """(k, rows). No row is close to `zero`, so rounding never changes which side it is on."""
+        return self.tau[:, None] - (y - self.coef @ X.T < -self.zero[:, None])
+
+
+def chunked(draws: np.ndarray, bytes_each: float, most: int = CHUNK_BYTES) -> Iterator[np.ndarray]:
+    size = max(int(most / max(bytes_each, 1)), 1)
+    size -= size % DRAWS_PER_WORD * (size > DRAWS_PER_WORD)
+    return (draws[at : at + size] for at in range(0, len(draws), size))
+
+
+class Resamples:
+    """The rows of positive weight, and the scheme that draws on them."""
+
+    def __init__(self, estimate: Estimate, scheme: str, clusters: Any, seed: Any) -> None:
+        sample, counts = estimate.sample, None
+        self.n_fitted = sample.n_rows
+        self.live: Any = slice(None)
+        counted = sample.weight_type == "frequency"
+        if isinstance(sample, Stream) and (counted or scheme != "weighted"):
+            kind = "frequency weights" if counted else f"scheme {scheme!r}"
+            raise ValueError(f"a bootstrap with {kind} needs all rows in memory; use stream=False")
+        if isinstance(sample, Sample) and (w := sample.weights) is not None:
+            self.live = slice(None) if w.all() else np.flatnonzero(w)
+            if counted and scheme in ("pwy", "wild"):  # each copy of a row gets a sign of its own
+                if w.sum() > MAX_COPIES:
+                    raise ValueError(
+                        f"scheme {scheme!r} takes frequency weights that sum to at most "
+                        f"{MAX_COPIES:,}"
+                    )
+                self.live, w, counted = np.arange(len(w)).repeat(w.astype(int)), w**0, False
+            sample = Sample(sample.X[self.live], sample.y[self.live], w[self.live], sample.names)
+            counts = sample.weights if counted else None
+        if clusters is not None:
+            clusters = np.unique(clusters[self.live], return_inverse=True)[1]
+        self.sample, self.scheme = sample, Scheme(scheme, sample.n_rows, counts, clusters, seed)
+
+    def table(self, backend: Backend, draws: int) -> Table:
+        sample = self.sample
+        if isinstance(sample, Stream):
+            return StreamedTable(sample, backend, draws)
+        w = None if sample.weights is None else sample.weights[None]
+        return ResidentTable(sample.X, sample.y[None], w, backend, draws)
+
+    def weights(self, draw: int) -> np.ndarray:
+        sample, weights = self.sample, np.zeros(self.n_fitted)
+        w = sample.weights if sample.weighted else 1
+        units = self.scheme.units_of(np.arange(sample.n_rows))
+        weights[self.live] = w * self.scheme.multipliers(np.array([draw]), Backend())(units)[:, 0]
+        return weights
+
+    def scores(self, table: Table, planes: Planes, draws: np.ndarray) -> np.ndarray:
+        """(1 + draws, k, p) sums of weight x psi over all rows: the fit's own, then each draw's."""
+        scheme, backend = self.scheme, table.backend
+        if scheme.name == "pwy" or scheme.clusters is not None:
+            quantiles = range(len(planes.tau))
+            return np.stack([self._by_unit(planes.take([t]), draws) for t in quantiles], axis=1)
+        shares = chunked(draws, 1, backend.members_at_once)
+        multipliers = [scheme.multipliers(share, backend) for share in shares]
+
+        def work(rows: range, block: Block) -> Tally:
+            terms, units = backend.run(_terms, block, planes), np.arange(len(block.X)) + rows.start
+            sums = [terms.sum(-1, keepdims=True), *(terms @ of(units) for of in multipliers)]
+            return (np.hstack(sums),)
+
+        return table.fold(work, "resampling")[0].T.reshape(-1, *planes.coef.shape)
+
+    def _by_unit(self, plane: Planes, draws: np.ndarray) -> np.ndarray:
+        """(1 + draws, p) scores at one quantile."""
+        scheme, X, weights = self.scheme, np.asarray(self.sample.X), self.sample.weights
+        psi, w = plane.psi(X, self.sample.y)[0], 1 if weights is None else weights
+        own = (w * psi) @ X
+        if scheme.name == "pwy":
+            added = (scheme.scores(random, plane.tau[0], psi) for random in scheme.streams(draws))
+            return np.vstack([own, *(own + (w * scores) @ X for scores in added)])
+        assert scheme.clusters is not None
+        by_cluster = np.array([np.bincount(scheme.clusters, w * psi * column) for column in X.T])
+        units = np.arange(scheme.units)
+        shares = (scheme.multipliers(some, Backend()) for some in chunked(draws, 8 * len(units)))
+        return np.vstack([own, *((by_cluster @ of(units)).T for of in shares)])
+
+
+def _terms(block: Block, planes: Planes) -> Array:
+    """(k p, rows): each row's weight x psi."""
+    terms = block.weighted(planes.psi(block.X, block.y))[:, None] * block.X.T
+    return terms.reshape(-1, len(block.X))
