@@ -29,9 +29,9 @@ class Workload(NamedTuple):
     target: float | None = None  # times faster than the fastest exact peer; on a GPU, seconds
 
 
-def simulated(n: int, p: int, **fields) -> Task:
+def simulated(n: int, p: int, seed: int = 0, **fields) -> Task:
     """X = [1, χ²(2), normals] and y = X·1 + (1 + x₁/2)·t₃."""
-    rng = np.random.default_rng([n, p])
+    rng = np.random.default_rng([n, p, seed])
     X = rng.standard_normal((n, p))
     X[:, 0] = 1
     X[:, 1:2] = rng.chisquare(2, (n, 1))

@@ -1,15 +1,18 @@
 """The public fitting functions."""
 
+import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from qrscale.engine import Solution, solve_groups, solve_quantiles, solve_stack
-from qrscale.problem import inputs
-from qrscale.problem.options import Options
-from qrscale.problem.sample import Sample
+from qrscale.engine import Solution, solve_groups, solve_quantiles, solve_sample, solve_stack
+from qrscale.problem import array_stream, inputs
+from qrscale.problem.options import Options, require_choice
+from qrscale.problem.sample import Sample, Stream
 from qrscale.results.batch import Groups, LassoPath, Stack
 from qrscale.results.fit import Fit, Result
 
@@ -29,6 +32,8 @@ def fit(
     preprocess: bool = True,
     tol: float | None = None,
     progress: bool | None = None,
+    stream: bool | None = None,
+    distributed: bool = False,
 ) -> Fit:
     """Fit linear quantile regressions of y on the columns of X.
 
@@ -45,9 +50,16 @@ def fit(
         preprocess: False runs the method on every row.
         tol: None is exact; a number stops once the relative gap is proven below it.
         progress: show a bar on long work; by default only in a terminal or a notebook.
+        stream: read the rows anew in each pass, and never hold them all. By default, that is done
+            for a sharded JAX array, and for a memory-mapped array or Parquet of over 512 MB.
+        distributed: fit the rows of all processes together, each passing its own.
     """
     options = inputs.read_options((X, y, weights), method, backend, preprocess, tol, progress)
     levels = inputs.read_tau(tau)
+    if _streams(stream, distributed, lambda: array_stream.is_best_streamed(X), penalty=penalty):
+        rows = array_stream.stream_arrays(X, y, weights, weight_type, distributed, progress)
+        source = inputs.source_of(rows, X, y, weights)
+        return _announced(_fit_stream(rows, source, levels, options))
     sample = inputs.read_sample(X, y, weights, weight_type)
     source = inputs.source_of(sample, X, y, weights)
     return _announced(_fit_sample(sample, source, levels, penalty, options))
@@ -67,12 +79,15 @@ def rq(
     preprocess: bool = True,
     tol: float | None = None,
     progress: bool | None = None,
+    stream: bool | None = None,
+    distributed: bool = False,
 ) -> Fit | Groups:
     """Fit a formula such as "log(wage) ~ age + C(region)", dropping rows with missing values.
 
     Args:
         formula: "response ~ terms", with an intercept unless it says "- 1". It runs as Python code.
-        data: a pandas, polars or Arrow frame, or a dict of columns.
+        data: a pandas, polars or Arrow frame, a dict of columns, or the path of a CSV file, a
+            Parquet file or a folder of Parquet files. Processes share out Parquet's rows.
         weights: a column name, or one weight for each row.
         by: a column name, a list of them, or one label for each row. Gives a fit for each group.
 
@@ -82,7 +97,22 @@ def rq(
 
     options = inputs.read_options((weights,), method, backend, preprocess, tol, progress)
     levels = inputs.read_tau(tau)
-    table = inputs.as_table(data, "data")
+    table = Path(data) if isinstance(data, str | os.PathLike) else inputs.as_table(data, "data")
+    streamed = _streams(
+        stream, distributed, lambda: _is_large_parquet(table), penalty=penalty, by=by
+    )
+    if isinstance(table, Path):
+        from qrscale.problem import files, parquet
+
+        if not (streamed and parquet.is_parquet(table)):
+            if distributed:
+                raise ValueError("distributed=True takes Parquet, or each process's own frame")
+            table = files.read_table(table, formula)
+    if streamed:
+        from qrscale.problem.formula_stream import stream_formula
+
+        found = stream_formula(formula, table, weights, weight_type, distributed, progress)
+        return _announced(_fit_stream(*found, levels, options))
     if by is None:
         sample, source = read_formula(formula, table, weights, weight_type)
         return _announced(_fit_sample(sample, source, levels, penalty, options))
@@ -176,6 +206,30 @@ def lasso_path(
     return _announced(
         LassoPath(solution, levels[()], sample, source, options, path, range(m), given)
     )
+
+
+def _streams(stream: Any, distributed: Any, is_best: Callable[[], bool], **in_memory: Any) -> bool:
+    """Whether to stream the rows, given the options that need them `in_memory`."""
+    require_choice("stream", stream, (None, True, False))
+    require_choice("distributed", distributed, (True, False))
+    if distributed and stream is False:
+        raise ValueError("distributed=True streams the rows, so it cannot have stream=False")
+    given = [name for name, value in in_memory.items() if value is not None]
+    if given and (stream or distributed):
+        raise ValueError(f"{given[0]} needs all rows in memory, so they cannot be streamed")
+    return bool(stream or distributed or (stream is None and not given and is_best()))
+
+
+def _is_large_parquet(data: Any) -> bool:
+    if not isinstance(data, Path):
+        return False
+    from qrscale.problem import formula_stream, parquet
+
+    return parquet.is_parquet(data) and formula_stream.is_best_streamed(data)
+
+
+def _fit_stream(rows: Stream, source: inputs.Source, tau: np.ndarray, options: Options) -> Fit:
+    return Fit(solve_sample(rows, tau.reshape(-1), options), tau[()], rows, source, options, None)
 
 
 def _fit_sample(

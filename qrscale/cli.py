@@ -14,7 +14,7 @@ from qrscale.problem.options import BACKENDS, METHODS
 MOST_QUANTILES = 10_000  # a longer range is a slip in its step
 INFERENCE = ("se", "cluster", "draws", "seed", "level")
 READING = ("delimiter", "decimal", "encoding")
-INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+INPUT = click.Path(exists=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 EXAMPLES = """\b
@@ -102,6 +102,9 @@ def devices() -> None:
 @click.option("--method", type=click.Choice(METHODS), default="auto", help="The solver.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What it runs on.")
 @click.option("--tol", type=float, help="Stop at this proven relative gap. Default: exact.")
+@click.option(
+    "--stream/--no-stream", default=None, help="Read Parquet in passes. Default: if over 512 MB."
+)
 @click.option("--progress/--no-progress", default=None, help="Default: only in a terminal.")
 @click.option("--delimiter", callback=parse_delimiter, help="Field separator. Default: detected.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="Decimal mark. Default: detected.")
@@ -115,7 +118,8 @@ def fit(
     plot: Path | None,
     **options: Any,
 ) -> None:
-    """Fit FORMULA, such as "y ~ x + C(group)", to FILE: CSV (also gzipped) or Parquet.
+    """Fit FORMULA, such as "y ~ x + C(group)", to FILE: CSV (also gzipped), Parquet
+    or a folder of Parquet files.
 
     Write column names with spaces in `backticks`, inside single quotes.
     """
@@ -142,7 +146,9 @@ def fit(
     from qrscale.problem.files import read_table
     from qrscale.results import export
 
-    data = read_table(file, formula, **reading)
+    if plot or "cluster" in inference or inference.get("se") in ("iid", "rank"):
+        options.setdefault("stream", False)  # these need all rows in memory
+    data = read_table(file, formula, **reading) if reading else file
     new = None if predict is None else read_table(predict, formula, **reading)
     result: Any = rq(formula, data, **options)
     contents = {} if plot is None else {plot: export.picture(result, plot.suffix, inference)}

@@ -1,5 +1,6 @@
 """Exchanging results between the processes that `jax.distributed.initialize` has joined."""
 
+import hashlib
 import io
 from collections.abc import Callable
 
@@ -34,6 +35,14 @@ def gathered(compute: Callable[[], Tally], distributed: bool) -> list[Tally]:
         if failure.item():
             raise RuntimeError(f"process {process} failed with {failure.item()}")
     return [result[1:] for result in results]
+
+
+def require_same(what: str, value: object, distributed: bool) -> None:
+    """Raise unless the value has the same `repr` in every process."""
+    if distributed:
+        digest = np.array(hashlib.sha256(repr(value).encode()).hexdigest())
+        if len({other.item() for (other,) in gathered(lambda: (digest,), True)}) > 1:
+            raise ValueError(f"the processes must all have the same {what}")
 
 
 def _exchange(arrays: Tally) -> list[Tally]:

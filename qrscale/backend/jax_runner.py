@@ -1,13 +1,14 @@
-"""Running kernels compiled, on JAX's default device."""
+"""Running kernels compiled, on this process's JAX devices."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 
 from qrscale.backend.primitives import Array, gather_rows
 from qrscale.backend.runner import Backend, Result
@@ -19,6 +20,19 @@ RUN_LENGTH = 128  # entries of a mask that are counted together
 @cache
 def _compiled(kernel: Callable[..., Any], settings: tuple[str, ...]) -> Callable[..., Any]:
     return jax.jit(kernel, static_argnames=settings)
+
+
+@cache
+def _sharded(kernel: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """The kernel with its members dealt out among this process's devices, each on its own."""
+    mesh, by_member = Mesh(jax.local_devices(), "members"), PartitionSpec("members")
+
+    def on_each(task: Any) -> Any:
+        specs = jax.tree.map(lambda a: by_member if a.shape[:1] > (1,) else PartitionSpec(), task)
+        layout = {"mesh": mesh, "in_specs": (specs,), "out_specs": by_member, "check_vma": False}
+        return jax.shard_map(partial(kernel, **settings), **layout)(task)
+
+    return jax.jit(on_each)
 
 
 class JaxBackend(Backend):
@@ -36,6 +50,12 @@ class JaxBackend(Backend):
     def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:
         return _compiled(kernel, tuple(settings))(*arrays, **settings)
 
+    def run_members(self, kernel: Callable[..., Result], task: Any, **settings: Any) -> Result:
+        devices = jax.local_device_count()
+        if devices == 1 or len(task.tau) % devices:
+            return self.run(kernel, task, **settings)
+        return _sharded(kernel, **settings)(task)
+
     def blocks(self, array: Array, rows: int, axis: int = 0) -> list[Array]:
         *whole, last = super().blocks(array, rows, axis)
         padding = [(0, 0)] * array.ndim
@@ -51,6 +71,7 @@ class JaxBackend(Backend):
 
     def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
         """Slices of few shapes. The last of each shape is filled by repeating its members."""
+        devices = jax.local_device_count() if len(sizes) > 1 else 1
         usual = max(int(np.quantile(sizes, 0.9)), LEAST_ROWS)
         usual = self.padded(usual, steps=2 if np.ptp(sizes) else 4)
         padded = 2 ** np.frexp(np.maximum(sizes, LEAST_ROWS) - 1)[1]
@@ -58,7 +79,7 @@ class JaxBackend(Backend):
         for rows in np.unique(padded).tolist():
             members = np.flatnonzero(padded == rows)
             most = 2 ** (self.slice_members(rows, columns).bit_length() - 1)
-            count = min(most, self.padded(len(sizes), steps=1))
+            count = devices * min(most, self.padded(-(-len(sizes) // devices), steps=1))
             for at in range(0, len(members), count):
                 yield np.resize(members[at : at + count], count), rows
 
@@ -67,7 +88,8 @@ class AcceleratorBackend(JaxBackend):
     """Keeps the design on the device, and brings back only what is small."""
 
     def place(self, array: Array) -> Array:
-        return jnp.asarray(array)
+        spread = isinstance(array, jax.Array) and len(array.devices()) > 1
+        return jnp.asarray(np.asarray(array) if spread else array)
 
     def fetch(self, array: Array, rows: np.ndarray) -> np.ndarray:
         filled = np.pad(rows, (0, self.padded(max(len(rows), 2**10), steps=1) - len(rows)))

@@ -46,6 +46,10 @@ class Backend:
         """Call a kernel. Arrays go by position and hashable settings by keyword."""
         return kernel(*map(_on_host, arrays), **settings)
 
+    def run_members(self, kernel: Callable[..., Result], task: Any, **settings: Any) -> Result:
+        """`run` on a record of arrays that lead with the members, or with 1 if all share them."""
+        return self.run(kernel, task, **settings)
+
     def place(self, array: Array) -> Array:
         """The array where rows are best gathered from."""
         return np.asarray(array)
@@ -87,7 +91,7 @@ class Backend:
         combine: Combine = np.add,
     ) -> Tally:
         """Merge the items' tallies, in an order that does not depend on the threads."""
-        size = -(-len(items) // FOLD_SHARES)
+        size = len(items) // FOLD_SHARES + 1
         shares = [items[at : at + size] for at in range(0, len(items), size)]
         tallies = self.map(lambda share: merged(map(work, share), combine), shares, label)
         return merged(tallies, combine)
@@ -143,7 +147,7 @@ def describe_devices() -> str:
 
     devices = "".join(f"\n  {device.id}: {device.device_kind}" for device in jax.local_devices())
     return (
-        f"jax {jax.__version__} on {jax.default_backend()}, using the first of:{devices}\n"
+        f"jax {jax.__version__} on {jax.default_backend()}. Batches are shared among:{devices}\n"
         f"NumPy {np.__version__} takes work of under about {COMPILE_SECONDS:g} s, "
         'unless backend="jax".'
     )

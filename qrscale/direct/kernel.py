@@ -45,7 +45,7 @@ class Task(NamedTuple):
     start: Array | None = None  # (B, p)
     pull: Array | None = None  # (B, p); it needs a start
     tol: Array | None = None  # (B,)
-    leash: float = 1e4  # give up once the pull has gained this many times the start's sum of w |r|
+    leash: Array = 1e4  # give up once the pull has gained this many times the start's sum of w |r|
 
 
 class Solution(NamedTuple):

@@ -75,7 +75,7 @@ class Solver:
         self, solve: Callable[..., Any], method: str, task: TaskOf, sizes: np.ndarray, columns: int
     ) -> list[np.ndarray]:
         def work(members: np.ndarray, rows: int) -> tuple[Array, ...]:
-            return self.backend.run(solve, task(members, rows), method=method)
+            return self.backend.run_members(solve, task(members, rows), method=method)
 
         return self.backend.map_members(work, sizes, columns, "solving")
 

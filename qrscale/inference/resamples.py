@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend import Array, Backend
+from qrscale.backend.hosts import gathered, require_same
 from qrscale.backend.tally import Tally
 from qrscale.inference.estimate import Estimate
 from qrscale.inference.schemes import DRAWS_PER_WORD, Scheme
@@ -49,6 +50,10 @@ class Resamples:
         if isinstance(sample, Stream) and (counted or scheme != "weighted"):
             kind = "frequency weights" if counted else f"scheme {scheme!r}"
             raise ValueError(f"a bootstrap with {kind} needs all rows in memory; use stream=False")
+        if isinstance(sample, Stream) and sample.distributed:
+            require_same("seed", seed, distributed=True)
+            fresh = np.random.SeedSequence().generate_state(4)
+            seed = gathered(lambda: (fresh,), True)[0][0].tolist() if seed is None else seed
         if isinstance(sample, Sample) and (w := sample.weights) is not None:
             self.live = slice(None) if w.all() else np.flatnonzero(w)
             if counted and scheme in ("pwy", "wild"):  # each copy of a row gets a sign of its own
@@ -73,7 +78,10 @@ class Resamples:
 
     def weights(self, draw: int) -> np.ndarray:
         sample, weights = self.sample, np.zeros(self.n_fitted)
-        w = sample.weights if sample.weighted else 1
+        if isinstance(sample, Stream) and sample.weighted:
+            w = sample.fold(lambda _, rows: (np.zeros(0), rows.w), Backend(), "reading")[1]
+        else:
+            w = sample.weights if sample.weighted else 1
         units = self.scheme.units_of(np.arange(sample.n_rows))
         weights[self.live] = w * self.scheme.multipliers(np.array([draw]), Backend())(units)[:, 0]
         return weights

@@ -92,7 +92,7 @@ class Refits:
         zones = self.gauge.zones_holding(members, coef, rows, zero)
         whole = (zones.rows > WIDEST_BAND * table.n) | (not self.preprocess)
         zones = zones._replace(width=np.where(whole, np.inf, zones.width))
-        return zones, list(map(gather_band(table, members, zones)[0].part, range(len(tau))))
+        return zones, list(map(gather_band(table, members, zones).rows.part, range(len(tau))))
 
     def _solve_band(
         self, plane: Planes, band: np.ndarray, draws: np.ndarray, scores: Array, moves: Array

@@ -12,6 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from qrscale.problem import parquet
+
 # The layout is judged from the start of a file; the reader then holds every row to it.
 HEAD_BYTES = 1 << 18
 HEAD_LINES = 100
@@ -33,12 +35,12 @@ def read_table(
     encoding: str | None = None,
 ) -> pd.DataFrame:
     """The table in a file. A text file's rows are labelled as a spreadsheet numbers them."""
-    try:
-        if path.suffix.lower() not in (".parquet", ".pq"):
-            return read_text(path, formula, delimiter, decimal, encoding)
+    if parquet.is_parquet(path):
         if delimiter or decimal or encoding:
             raise ValueError("--delimiter, --decimal and --encoding do not apply to Parquet")
-        return pd.read_parquet(path)
+        return parquet.read_whole(path)
+    try:
+        return read_text(path, formula, delimiter, decimal, encoding)
     except (ValueError, OSError, LookupError, csv.Error) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
 

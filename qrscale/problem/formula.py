@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ WRITTEN_NUMBER = r"[\s(+\-−$€£]*[.,]?\d[\d.,'\s\xa0\u202f]*(?:[eE][+-]?\d+)
 NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 # Text with more values is seldom meant as a category, and its dummies would fill the memory.
 MOST_IMPLIED_LEVELS = 1000
+WARNING_FILTERS = threading.Lock()  # they belong to the process, so one thread at a time sets them
 
 
 # Which columns a formula reads
@@ -157,7 +159,7 @@ def matrix_of(spec: ModelSpec, frame: pd.DataFrame) -> Any:
 def evaluate(spec: ModelSpec, frame: pd.DataFrame, rows: pd.Index) -> tuple[np.ndarray, ModelSpec]:
     """The finite matrix of one side of a formula, and the state that its transforms learned."""
     try:
-        with warnings.catch_warnings(action="error", category=DataMismatchWarning):
+        with WARNING_FILTERS, warnings.catch_warnings(action="error", category=DataMismatchWarning):
             matrix = matrix_of(spec, frame)
     except FormulaicError as error:
         raise ValueError(f"cannot evaluate the formula: {error}") from error
@@ -169,6 +171,14 @@ def evaluate(spec: ModelSpec, frame: pd.DataFrame, rows: pd.Index) -> tuple[np.n
     rule = "the formula must give finite numbers"
     require(np.isfinite(X), X, rule, "the formula", columns=spec.column_names, rows=rows)
     return X, spec
+
+
+def response_of(spec: ModelSpec, usage: Usage, frame: pd.DataFrame) -> tuple[np.ndarray, ModelSpec]:
+    outcome = {name: to_float(frame[name], f"column {name!r}", frame.index) for name in usage.bare}
+    y, spec = evaluate(spec, typed_frame(frame.assign(**outcome), usage, ()), frame.index)
+    if y.shape[1] != 1:
+        raise ValueError(f"the response {spec.formula} must be one column of numbers")
+    return y[:, 0], spec
 
 
 def new_spec(side: SimpleFormula) -> ModelSpec:
@@ -185,6 +195,13 @@ class Model:
     spec: ModelSpec
     usage: Usage
     categories: frozenset[str]  # the columns that were not numbers
+    response_spec: ModelSpec
+    response_usage: Usage
+
+    def arrays(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        """The design and the response of rows that have every value."""
+        y, _ = response_of(self.response_spec, self.response_usage, frame)
+        return self._complete_design(frame), y
 
     def design(self, table: Any) -> np.ndarray:
         """The design of new data. A row with a missing value becomes a row of NaN."""
@@ -241,17 +258,12 @@ def read_formula(
         frame, weights = frame.take(rows), None if weights is None else weights[rows]
     check_weights(weights, weight_type, frame.index)
 
-    outcome = {
-        name: to_float(frame[name], f"column {name!r}", frame.index) for name in response.bare
-    }
-    y, _ = evaluate(new_spec(left), typed_frame(frame.assign(**outcome), response, ()), frame.index)
-    if y.shape[1] != 1:
-        raise ValueError(f"the response {left} must be one column of numbers")
+    y, response_spec = response_of(new_spec(left), response, frame)
     regressors = typed_frame(frame, predictors, ())
     X, spec = evaluate(new_spec(right), regressors, frame.index)
     categories = frozenset(regressors.select_dtypes("category"))
-    model = Model(formula, str(left), spec, predictors, categories)
-    sample = Sample(X, y[:, 0], weights, tuple(spec.column_names), weight_type)
+    model = Model(formula, str(left), spec, predictors, categories, response_spec, response)
+    sample = Sample(X, y, weights, tuple(spec.column_names), weight_type)
     return sample, Source(len(index), index, table, model, rows, len(index) - len(frame))
 
 

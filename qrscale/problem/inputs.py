@@ -12,7 +12,7 @@ import numpy as np
 
 from qrscale.backend import Array
 from qrscale.problem.options import Options, require_choice
-from qrscale.problem.sample import Sample
+from qrscale.problem.sample import Sample, Stream
 from qrscale.problem.whitening import NonFiniteDesign
 
 if TYPE_CHECKING:
@@ -211,6 +211,12 @@ def read_vector(value: Any, name: str, n_rows: int) -> np.ndarray:
 
 
 def check_weights(weights: np.ndarray | None, weight_type: str, rows: Any = None) -> None:
+    check_each_weight(weights, weight_type, rows)
+    if weights is not None and not weights.any():
+        raise ValueError("weights are all zero")
+
+
+def check_each_weight(weights: np.ndarray | None, weight_type: str, rows: Any) -> None:
     require_choice("weight_type", weight_type, WEIGHT_TYPES)
     if weights is None:
         if weight_type == "frequency":
@@ -221,8 +227,6 @@ def check_weights(weights: np.ndarray | None, weight_type: str, rows: Any = None
     if weight_type == "frequency":
         rule = "frequency weights count rows, so they must be whole numbers"
         require(weights == np.rint(weights), weights, rule, "weights", rows=rows)
-    if not weights.any():
-        raise ValueError("weights are all zero")
 
 
 def read_sample(X: Any, y: Any, weights: Any = None, weight_type: str = "sampling") -> Sample:
@@ -370,6 +374,6 @@ class Source:
         return labels
 
 
-def source_of(sample: Sample, X: Any, y: Any = None, weights: Any = None) -> Source:
+def source_of(sample: Sample | Stream, X: Any, y: Any = None, weights: Any = None) -> Source:
     index = common_index(X=X, y=y, weights=weights)
-    return Source(sample.y.shape[-1], index, as_table(X, "X") if is_frame(X) else None)
+    return Source(sample.n_rows, index, as_table(X, "X") if is_frame(X) else None)

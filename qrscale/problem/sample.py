@@ -48,6 +48,7 @@ class Piece(NamedTuple):
     """Rows that one thread reads in order."""
 
     first: int  # the number of the first, among the rows of all processes
+    count: int
     read: Callable[[], Iterable[Chunk]]
 
 
@@ -55,7 +56,7 @@ class Piece(NamedTuple):
 class Stream:
     """Rows of positive weight that are never all in one place."""
 
-    pieces: tuple[Piece, ...]  # this process's
+    pieces: tuple[Piece, ...] | None  # this process's; a pickle has none
     n_rows: int  # of all processes
     mean_weight: float | None
     probe: Chunk  # some thousands of rows from all over, the same in every process
@@ -73,16 +74,22 @@ class Stream:
 
     X = y = weights = _absent
 
+    @property
+    def _pieces(self) -> tuple[Piece, ...]:
+        if self.pieces is None:
+            raise ValueError("a streamed fit is pickled without its rows; fit again to do this")
+        return self.pieces
+
     def redesigned(self, change: Redesign, names: tuple[str, ...]) -> "Stream":
         def read(piece: Piece) -> Iterator[Chunk]:
             return (chunk._replace(X=change(chunk.X)) for chunk in piece.read())
 
-        pieces = tuple(Piece(piece.first, partial(read, piece)) for piece in self.pieces)
+        pieces = tuple(piece._replace(read=partial(read, piece)) for piece in self._pieces)
         probe = self.probe._replace(X=change(self.probe.X))
         return replace(self, pieces=pieces, probe=probe, names=names)
 
     def portable(self) -> "Stream":
-        return replace(self, pieces=())
+        return replace(self, pieces=None)
 
     def fold(
         self,
@@ -92,8 +99,6 @@ class Stream:
         combine: Combine = np.add,
     ) -> Tally:
         """One pass: `work(first row, chunk)` on every process's chunks, merged."""
-        if not self.pieces:
-            raise ValueError("a streamed fit is pickled without its rows; fit again to do this")
 
         def tallies(piece: Piece) -> Iterator[Tally]:
             first = piece.first
@@ -101,9 +106,11 @@ class Stream:
                 if len(chunk.y):
                     yield work(first, chunk)
                 first += len(chunk.y)
+            if first != piece.first + piece.count:
+                raise ValueError("the rows have changed since they were counted; fit again")
 
         def own() -> Tally:
-            return backend.fold(lambda p: merged(tallies(p), combine), self.pieces, label, combine)
+            return backend.fold(lambda p: merged(tallies(p), combine), self._pieces, label, combine)
 
         return merged(gathered(own, self.distributed), combine)
 

@@ -14,6 +14,7 @@ from qrscale.screening.zones import Zones
 REPAIRS = 4  # times that stray rows join a band before it is given up
 # A solution within its band gains less than this many times the band's sum of w |r|.
 LEASH = 6.0
+TAIL_LEASH = 1e3  # in a thin tail the plane may have far to go
 RARE_ROWS = 64  # rows with the leverage of a category this small are always in the band
 RARE_LEVERAGE = 20  # but on a short table, only those that stand out from the rest
 
@@ -23,16 +24,26 @@ class Band(NamedTuple):
     centre: np.ndarray  # (B, p) the planes that gave the outer rows their sides
     rows: Ragged  # those in doubt
     outer: np.ndarray  # (B, p) the sum of w x side over all the others
-    allowed: np.ndarray | None  # (B,) about the absolute gap that the tolerance allows
+    allowed: np.ndarray | None = None  # (B,) about the absolute gap that the tolerance allows
+
+    def take(self, index: np.ndarray) -> "Band":
+        allowed = None if self.allowed is None else self.allowed[index]
+        rows = Ragged.of([self.rows.part(b) for b in index])
+        return Band(self.members.take(index), self.centre[index], rows, self.outer[index], allowed)
 
 
-def gather_band(table: Table, members: Members, zones: Zones) -> tuple[Ragged, np.ndarray]:
-    """The rows in doubt, and the sum of w x side over the others."""
+def gather_band(table: Table, members: Members, zones: Zones) -> Band:
     # Rows too few to screen join whole, so that they can hold the plane: a tail, a rare category.
-    sides = np.where(thin_tails(table, members), 0.0, [-1.0, 1.0])
-    rare = np.full(len(sides), 2 / (1 + max(table.n / (RARE_ROWS * table.rank), RARE_LEVERAGE)))
+    thin = thin_tails(table, members)
+    rare = np.full(len(thin), 2 / (1 + max(table.n / (RARE_ROWS * table.rank), RARE_LEVERAGE)))
+    sides = np.where(thin, 0.0, [-1.0, 1.0])
     outer, rows = table.sweep(passes.outer_sums, members, zones.coef, zones.width, sides, rare)
-    return rows, outer
+    band = Band(members, zones.coef, rows, outer)
+    if not thin.any():
+        return band
+    # In a tail, crossing a row of the bulk costs so much that a sample of them keeps a plane out.
+    guards = Ragged.of([table.survey.sampled[: table.n * needed] for needed in thin.any(-1)])
+    return _joined(table, band, guards.without(rows))
 
 
 def solve_band(
@@ -53,12 +64,9 @@ def solve_band(
     complete = changed.sizes <= 2 * sizes
     gap = np.where(np.isfinite(inner.gap) & complete, inner.gap * inner.objective, np.inf)
     straying = np.flatnonzero(complete & (strays.sizes > 0))
-    outer = band.outer.copy()
-    for member in straying:
-        taken = table.take(members.variant[[member]], strays.part(member)[None])
-        X, y, w = (np.asarray(part[0]) for part in taken)
-        gap[member] += w @ abs(y - X @ inner.coef[member])
-        outer[member] -= w * np.sign(y - X @ band.centre[member]) @ X
+    for b in straying:
+        X, y, w = table.rows_of(members.variant[b], strays.part(b))
+        gap[b] += w @ abs(y - X @ inner.coef[b])
     gap = np.where(gap == 0, 0, gap / objective)
     exact = inner.exact & complete & (strays.sizes == 0)
     proven = exact if tol is None else exact | (gap <= tol)
@@ -67,12 +75,20 @@ def solve_band(
     )
     again = straying[~proven[straying]]
     if repairs and len(again):
-        rows = Ragged.of([np.sort(np.append(band.rows.part(b), strays.part(b))) for b in again])
-        allowed = None if band.allowed is None else band.allowed[again]
-        wider = Band(members.take(again), band.centre[again], rows, outer[again], allowed)
-        few = solver.for_stragglers(rows.sizes, table.p)
+        wider = _joined(table, band.take(again), Ragged.of([strays.part(b) for b in again]))
+        few = solver.for_stragglers(wider.rows.sizes, table.p)
         store(solution, again, solve_band(table, wider, few, tol, repairs - 1))
     return solution
+
+
+def _joined(table: Table, band: Band, more: Ragged) -> Band:
+    """The band with some of the outer rows."""
+    outer = band.outer.copy()
+    for b in np.flatnonzero(more.sizes):
+        X, y, w = table.rows_of(band.members.variant[b], more.part(b))
+        outer[b] -= w * np.sign(y - X @ band.centre[b]) @ X
+    rows = [np.sort(np.append(band.rows.part(b), more.part(b))) for b in range(len(outer))]
+    return band._replace(rows=Ragged.of(rows), outer=outer)
 
 
 def _task(table: Table, band: Band, some: Any, rows: int) -> Task:
@@ -81,8 +97,9 @@ def _task(table: Table, band: Band, some: Any, rows: int) -> Task:
     # The check loss is abs(r) / 2 plus a linear term. With that in the pull, every band is a
     # median regression, which takes fewer iterations than one far out in a tail.
     pull = table.score(members, band.outer[some])
+    leash = np.where(thin_tails(table, members).any(-1, keepdims=True), TAIL_LEASH, LEASH)
     task = task._replace(
-        tau=np.full(len(some), 0.5), start=band.centre[some], pull=pull, leash=LEASH
+        tau=np.full(len(some), 0.5), start=band.centre[some], pull=pull, leash=leash
     )
     if band.allowed is None:
         return task

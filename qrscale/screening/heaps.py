@@ -52,8 +52,7 @@ def prove_heaps(table: Table, gauge: Gauge, members: Members, coef: np.ndarray) 
         scores = table.score(some, sums[:, 2:]) @ table.whitener
         norms = np.linalg.norm(scores, axis=-1)
         for place, b in enumerate(active):
-            index = sampled.part(place)[None]
-            X, _, w = (np.asarray(part[0]) for part in table.take(members.variant[[b]], index))
+            X, _, w = table.rows_of(members.variant[b], sampled.part(place))
             proven[b], slopes[b] = _balance(table, X, w, rate[b], slopes[b], scores[place])
         converging = (norms < last_norm[active] / 2) & np.isfinite(slopes[active]).all(-1)
         last_norm[active] = norms

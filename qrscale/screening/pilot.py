@@ -5,8 +5,8 @@ import numpy as np
 from qrscale.direct import Solver, Task
 from qrscale.screening.table import Members, Table
 
-PILOT_TOL = 1e-2  # the sample's own error is larger than what this leaves
-ANCHORS = 9  # a finer grid of quantiles is interpolated between this many
+PILOT_TOL = 0.03  # the sample's own error is larger than what this leaves
+ANCHORS = 5  # a finer grid of quantiles is interpolated between this many
 TAIL_ROWS_PER_COLUMN = 2
 COVER = 3.5  # standard errors of the pilot that its first zone spans
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from qrscale.direct import Solution, Solver
 from qrscale.direct.kernel import store
-from qrscale.screening.band import Band, gather_band, solve_band
+from qrscale.screening.band import gather_band, solve_band
 from qrscale.screening.heaps import flat_planes, prove_heaps
 from qrscale.screening.newton import least_band, narrow
 from qrscale.screening.pilot import fit_pilot
@@ -89,9 +89,10 @@ def _solve_zones(
         if not len(waiting):
             break
         some = members.take(waiting)
-        rows, outer = gather_band(table, some, zones)
-        allowed = None if tol is None else tol * gauge.objective(some, zones.coef)
-        band = Band(some, zones.coef, rows, outer, allowed)
+        band = gather_band(table, some, zones)
+        if tol is not None:
+            band = band._replace(allowed=tol * gauge.objective(some, zones.coef))
+        rows = band.rows
         again = len(waiting) < count
         part = solve_band(
             table, band, solver.for_stragglers(rows.sizes, table.p) if again else solver, tol

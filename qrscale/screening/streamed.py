@@ -3,14 +3,19 @@
 Only the rows that a pass marks are held in memory, and only they and the sums travel.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from qrscale.backend import Array, Backend
+from qrscale.backend.hosts import require_same
 from qrscale.backend.memory import require_memory
 from qrscale.backend.tally import Combine, Tally, merged
+from qrscale.direct import Ragged
 from qrscale.problem.sample import Chunk, Stream
 from qrscale.screening.passes import Block
-from qrscale.screening.table import Table, Work
+from qrscale.screening.table import Members, Table, Work
 
 
 class StreamedTable(Table):
@@ -28,6 +33,15 @@ class StreamedTable(Table):
             return merged((work(*block) for block in blocks), combine)
 
         return self.stream.fold(on_chunk, self.backend, label, combine)
+
+    def sweep(
+        self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray, most: Any = np.inf
+    ) -> tuple[np.ndarray, Ragged]:
+        # Sums about different planes would add up to a false proof.
+        planes = [array.tobytes() for array in (members.tau, *arrays)]
+        what = "quantiles, options, library versions and kind of hardware"
+        require_same(what, planes, self.stream.distributed)
+        return super().sweep(kernel, members, *arrays, most=most)
 
     def _mark(self, work: Work, label: str) -> Tally:
         fetch, count = self.backend.fetch, 0

@@ -161,7 +161,7 @@ class Table(ABC):
         """About so many random rows, the important ones likelier, and how many each stands for."""
         rate = size / self.n
         index = self.survey.sampled[self.survey.priority < rate]
-        X, _, w = (np.asarray(part[0]) for part in self.take(np.zeros(1, int), index[None]))
+        X, _, w = self.rows_of(0, index)
         return index, passes.stands_for(passes.nearness(X, self.sketch), w, self.mean_weight, rate)
 
     # Passes
@@ -208,6 +208,14 @@ class Table(ABC):
         return list(zip(spans, blocks, strict=True))
 
     # The members' problems
+
+    def rows_of(self, variant: int, index: np.ndarray) -> list[np.ndarray]:
+        """`take` for one member, on the host."""
+        filled = np.resize(index, self.backend.padded(len(index), steps=1))
+        return [
+            np.asarray(part)[0, : len(index)]
+            for part in self.take(np.array([variant]), filled[None])
+        ]
 
     def task(self, members: Members, index: np.ndarray, scale: np.ndarray) -> Task:
         """The members' problems on the rows `index`, with their weights times `scale`."""

@@ -1,0 +1,128 @@
+"""Streams of rows from arrays: mapped from a file, sharded over devices, or split among processes."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qrscale.backend import namespace
+from qrscale.backend.hosts import gathered, require_same
+from qrscale.backend.tally import Tally
+from qrscale.problem import census, inputs
+from qrscale.problem.sample import Chunk, Stream
+
+
+class Span(NamedTuple):
+    """Some of the caller's rows, unconverted."""
+
+    rows: range  # their numbers there
+    X: Any
+    y: Any
+    w: Any
+
+
+def is_sharded(X: Any) -> bool:
+    return inputs.is_jax(X) and not X.is_fully_replicated
+
+
+def is_best_streamed(X: Any) -> bool:
+    return is_sharded(X) or (isinstance(X, np.memmap) and 8 * X.size > census.STREAMED_BYTES)
+
+
+def stream_arrays(
+    X: Any, y: Any, weights: Any, weight_type: str, distributed: bool, progress: bool | None
+) -> Stream:
+    distributed = distributed or (is_sharded(X) and not X.is_fully_addressable)
+    spans: list[Span] = []
+    names: list[str] = []
+
+    def cut() -> Tally:
+        design, columns = _design(X)
+        names.extend(columns)
+        spans.extend(_spans(design, y, weights))
+        return ()
+
+    gathered(cut, distributed)
+    require_same("columns and kind of weights", (names, weight_type, weights is None), distributed)
+    rate = census.probe_rate(sum(len(span.rows) for span in spans), distributed)
+
+    def tallies(span: Span) -> Iterator[Tally]:
+        _check(span, names, weight_type)
+        for X, y, w in _read(span):
+            some, w = (
+                census.drawn(len(y), rate, span.rows.start),
+                np.ones(len(y)) if w is None else w,
+            )
+            with _in_float64(X):
+                yield np.array([len(y), w.sum()]), np.asarray(X[some]), y[some], w[some]
+
+    found = census.Census([partial(tallies, span) for span in spans], distributed, progress)
+    pieces = found.numbered([partial(_read, span) for span in spans])
+    probe, mean_weight = Chunk(*found.kept), found.mean_weight
+    if weights is None:
+        probe, mean_weight = probe._replace(w=None), None
+    return Stream(pieces, found.n_rows, mean_weight, probe, tuple(names), weight_type, distributed)
+
+
+def _design(X: Any) -> tuple[Any, tuple[str, ...]]:
+    """X itself where converting it would bring all of it into memory."""
+    if (isinstance(X, np.memmap) or is_sharded(X)) and X.ndim == 2 and X.dtype.kind in "biuf":
+        return X, inputs.default_names(X.shape[1])
+    return inputs.read_design(X)
+
+
+def _spans(X: Any, y: Any, weights: Any) -> Iterator[Span]:
+    n = X.shape[0]
+    if is_sharded(X):
+        shards = _shards(X, "X")
+    else:
+        starts = range(0, n, size := census.chunk_rows(X.shape[1]))
+        shards = {range(n)[at : at + size]: X[at : at + size] for at in starts}
+
+    def parts(vector: Any, name: str) -> list[Any]:
+        if vector is None and name == "weights":
+            return [None] * len(shards)
+        if np.shape(vector) != (n,) or not (isinstance(vector, np.memmap) or is_sharded(vector)):
+            vector = inputs.read_vector(vector, name, n)
+        if not is_sharded(vector) or vector.is_fully_addressable:
+            return [np.asarray(vector)[rows.start : rows.stop] for rows in shards]
+        if (own := _shards(vector, name)).keys() != shards.keys():
+            raise ValueError(f"{name} must be sharded as the rows of X are")
+        return [np.asarray(own[rows]) for rows in shards]
+
+    return map(Span, shards, shards.values(), parts(y, "y"), parts(weights, "weights"))
+
+
+def _shards(array: Any, name: str) -> dict[range, Any]:
+    """This process's shards by their rows, without the copies that replication makes."""
+    shards = [shard for shard in array.addressable_shards if not shard.replica_id]
+    if any(shard.data.shape[1:] != array.shape[1:] for shard in shards):
+        raise ValueError(f"{name} must be sharded by rows alone, or be fitted with stream=False")
+    return {range(array.shape[0])[shard.index[0]]: shard.data for shard in shards}
+
+
+def _in_float64(X: Any) -> AbstractContextManager[Any]:
+    if not inputs.is_jax(X):
+        return nullcontext()
+    import jax
+
+    return jax.enable_x64(True)
+
+
+def _check(span: Span, names: list[str], weight_type: str) -> None:
+    with _in_float64(span.X):
+        if not namespace(span.X).isfinite(span.X).all():
+            inputs.require_finite(span.X, "X", columns=names, rows=span.rows)
+    inputs.require_finite(inputs.to_float(span.y, "y"), "y", rows=span.rows)
+    w = None if span.w is None else inputs.to_float(span.w, "weights")
+    inputs.check_each_weight(w, weight_type, span.rows)
+
+
+def _read(span: Span) -> list[Chunk]:
+    """The rows of positive weight, in float64 and where they were."""
+    y, w = np.asarray(span.y, float), None if span.w is None else np.asarray(span.w, float)
+    with _in_float64(span.X):
+        X = namespace(span.X).asarray(span.X, float)
+        return [Chunk(X, y, w) if w is None or w.all() else Chunk(X[w > 0], y[w > 0], w[w > 0])]

@@ -1,0 +1,150 @@
+"""Streamed rows give what the same rows give in memory."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import qrscale
+from qrscale.cli import main
+from qrscale.problem import census
+from qrscale.problem.sample import Stream
+
+TAU = [0.1, 0.5, 0.9]
+FORMULA = "y ~ x + np.log(z) + shop + C(year)"
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(census, "CHUNK_NUMBERS", 2**16)
+    monkeypatch.setattr(census, "PROBE_ROWS", 2**12)
+
+
+def make_frame(n=40_000):
+    random = np.random.default_rng(3)
+    frame = pd.DataFrame({"x": random.normal(size=n), "z": random.lognormal(size=n)})
+    frame["shop"] = np.sort(random.choice(["b", "c", "d"], n))  # each chunk lacks some level
+    frame.loc[n - 3 :, "shop"] = "a"  # the base level is in the last three rows alone
+    frame["year"] = random.integers(2001, 2004, n)
+    frame["w"] = random.integers(0, 4, n) + (frame.shop == "a")
+    frame["y"] = frame.x + (frame.shop == "c") + (1 + frame.z / 4) * random.standard_t(3, n)
+    return frame
+
+
+def write_folder(frame, folder):
+    folder.mkdir()
+    for number, rows in enumerate([slice(7), slice(7, 25_000), slice(25_000, None)]):
+        frame[rows].to_parquet(folder / f"part{number}.parquet", row_group_size=9_000, index=False)
+    return folder
+
+
+def assert_same_fit(streamed, resident):
+    assert isinstance(streamed.sample, Stream)
+    assert streamed.names == resident.names
+    assert streamed.exact.all()
+    np.testing.assert_allclose(streamed.objective, resident.objective, rtol=1e-12)
+    np.testing.assert_array_equal(streamed.unique, resident.unique)
+
+
+@pytest.mark.parametrize("weights", [None, "w"])
+def test_a_folder_of_parquet_files(tmp_path, weights):
+    frame = make_frame()
+    frame.loc[[5, 30_000], "x"], frame.loc[9, "shop"] = np.nan, None
+    folder = write_folder(frame, tmp_path / "data")
+    with pytest.warns(UserWarning, match="dropped 3 rows"):
+        streamed = qrscale.rq(FORMULA, folder, TAU, weights, stream=True)
+    with pytest.warns(UserWarning, match="dropped 3 rows"):
+        resident = qrscale.rq(FORMULA, frame, TAU, weights)
+    assert_same_fit(streamed, resident)
+    new = frame[100:110]
+    np.testing.assert_allclose(streamed.predict(new), resident.predict(new), rtol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("weights", [None, "w"])
+def test_inference_on_a_stream(weights):
+    frame = make_frame()[:-3]
+    streamed, resident = (qrscale.rq(FORMULA, frame, TAU, weights, stream=s) for s in (True, False))
+    for se, tolerance in [(None, 1e-6), ("nid", 1e-6), ("ker", 0.05)]:
+        np.testing.assert_allclose(streamed.summary(se).se, resident.summary(se).se, tolerance)
+    np.testing.assert_allclose(streamed.pseudo_r1, resident.pseudo_r1)
+    assert streamed.test_equal_slopes().pvalue == pytest.approx(resident.test_equal_slopes().pvalue)
+    draws, expected = (fit.bootstrap(10, seed=1) for fit in (streamed, resident))
+    np.testing.assert_allclose(draws.coef, expected.coef, atol=1e-9)
+    np.testing.assert_allclose(draws.weights(3), expected.weights(3)[expected.weights(3) > 0])
+
+
+@pytest.mark.parametrize("kind", ["sorted", "mostly zero", "collinear", "short"])
+def test_a_memory_mapped_array(tmp_path, monkeypatch, kind, backend):
+    if backend == "jax" and kind != "sorted":
+        pytest.skip("each kind is compiled for anew")
+    monkeypatch.setattr(census, "STREAMED_BYTES", 0)
+    frame = make_frame(200 if kind == "short" else 40_000).sort_values("y")
+    columns = [frame.x**0, frame.x, frame.z, *[2 * frame.x] * (kind == "collinear")]
+    y = frame.y.to_numpy() * (np.arange(len(frame)) % 3 == 0 if kind == "mostly zero" else 1)
+    np.save(tmp_path / "X.npy", np.column_stack(columns).astype(np.float32))
+    X = np.load(tmp_path / "X.npy", mmap_mode="r")
+    with pytest.warns(match="collinear") if kind == "collinear" else np.errstate():
+        assert_same_fit(qrscale.fit(X, y, TAU, backend=backend), qrscale.fit(np.array(X), y, TAU))
+
+
+def test_spline_knots_are_the_same_in_every_chunk():
+    frame = make_frame().sort_values("x")
+    fit = qrscale.rq("y ~ bs(x, df=6) + center(z)", frame, TAU, stream=True)
+    assert_same_fit(
+        fit, qrscale.fit(pd.DataFrame(fit.design(frame), columns=fit.names), frame.y.values, TAU)
+    )
+
+
+def test_a_formula_that_mixes_rows_is_refused():
+    with pytest.raises(ValueError, match="from other rows"):
+        qrscale.rq("y ~ I(x - x.mean())", make_frame(), stream=True)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("fault", ["truncated", "other columns"])
+def test_a_bad_file_is_named(tmp_path, fault, stream):
+    folder = write_folder(make_frame(), tmp_path / "data")
+    bad = folder / "part1.parquet"
+    if fault == "truncated":
+        bad.write_bytes(bad.read_bytes()[:-100])
+    else:
+        make_frame(50).rename(columns={"x": "u"}).to_parquet(bad)
+    with pytest.raises(ValueError, match=r"part1\.parquet"):
+        qrscale.rq(FORMULA, folder, stream=stream)
+
+
+def test_a_bad_value_is_named_by_its_row():
+    frame = make_frame()
+    X = frame[["x", "z"]].to_numpy(copy=True)
+    X[33_333, 1] = np.nan
+    with pytest.raises(ValueError, match="'x1' of X, at row 33333"):
+        qrscale.fit(X, frame.y.values, stream=True)
+
+
+def test_what_needs_the_rows_in_memory_says_so():
+    frame = make_frame()
+    fit = qrscale.rq("y ~ x", frame, stream=True)
+    for request in [
+        lambda: fit.residuals,
+        lambda: fit.summary("iid"),
+        lambda: fit.summary(cluster="shop"),
+        lambda: fit.bootstrap(scheme="xy"),
+        lambda: qrscale.rq("y ~ x", frame, by="shop", stream=True),
+    ]:
+        with pytest.raises(ValueError, match="in memory"):
+            request()
+    copy = pickle.loads(pickle.dumps(fit))
+    np.testing.assert_array_equal(copy.predict(frame), fit.predict(frame))
+    with pytest.raises(ValueError, match="fit again"):
+        copy.summary()
+
+
+def test_the_command_streams_a_folder(tmp_path, capsys):
+    folder = str(write_folder(make_frame(), tmp_path / "data"))
+    printed = []
+    for choice in "--stream", "--no-stream":
+        main(["fit", folder, "y ~ x + z", "--tau=0.3,0.6", "--se=auto", choice])
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != ""
