@@ -199,9 +199,30 @@ class Model:
     response_usage: Usage
 
     def arrays(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        """The design and the response of rows that have every value."""
-        y, _ = response_of(self.response_spec, self.response_usage, frame)
-        return self._complete_design(frame), y
+        """The design and the response of rows that have every value.
+
+        Columns that go in as they are get copied, as formulaic would take several times as long.
+        """
+        names, plain = self.spec.column_names, self.usage.bare - self.categories
+        X = np.empty((len(frame), len(names)), order="F")
+        computed = []
+        for term, columns in self.spec.term_indices.items():
+            if term == "1":
+                X[:, columns[0]] = 1
+            elif columns and names[columns[0]] in plain:
+                X[:, columns[0]] = frame[names[columns[0]]]
+            else:
+                computed.append(term)
+        if computed:
+            usage = usage_of(computed, frame.columns)
+            typed = typed_frame(
+                frame, usage._replace(declared=self.usage.declared), self.categories
+            )
+            part, spec = evaluate(self.spec.subset(computed), typed, frame.index)
+            X[:, [names.index(name) for name in spec.column_names]] = part
+        if self.response in self.response_usage.bare:
+            return X, frame[self.response].to_numpy(float)
+        return X, response_of(self.response_spec, self.response_usage, frame)[0]
 
     def design(self, table: Any) -> np.ndarray:
         """The design of new data. A row with a missing value becomes a row of NaN."""

@@ -48,16 +48,21 @@ class Reader:
     weights: str | None
     weight_type: str
 
-    def usable(self, group: Any, size: int) -> Iterator[tuple[pa.RecordBatch, pd.Index, Any, int]]:
+    def usable(
+        self, group: Any, size: int, whole: bool = False
+    ) -> Iterator[tuple[pa.RecordBatch, pd.Index, Any, int]]:
         """Complete rows of positive weight: with their numbers, weights, and the count dropped."""
         first = group.rows.start
         for batch in group.batches(self.columns, size):
             rows, first = pd.RangeIndex(first, first + len(batch)), first + len(batch)
-            gaps = [pc.is_null(column, nan_is_null=True) for column in batch.columns]
+            gaps = [
+                pc.is_null(column, nan_is_null=True) for column in ([] if whole else batch.columns)
+            ]
+            length = len(batch)
             if any(gap.true_count for gap in gaps):
                 complete = ~np.any(gaps, axis=0)
                 batch, rows = batch.filter(complete), rows[complete]
-            dropped, w = len(gaps[0]) - len(batch), None
+            dropped, w = length - len(batch), None
             if self.weights:
                 w = to_float(batch[self.weights], f"column {self.weights!r}", rows)
                 check_each_weight(w, self.weight_type, rows)
@@ -65,10 +70,10 @@ class Reader:
                     batch, rows, w = batch.filter(w > 0), rows[w > 0], w[w > 0]
             yield batch, rows, w, dropped
 
-    def chunks(self, group: Any, model: Model) -> Iterator[Chunk]:
+    def chunks(self, group: Any, count: int, model: Model) -> Iterator[Chunk]:
         size = census.chunk_rows(len(model.spec.column_names))
         try:
-            for batch, rows, w, _ in self.usable(group, size):
+            for batch, rows, w, _ in self.usable(group, size, whole=count == len(group.rows)):
                 if len(rows):
                     frame = batch.to_pandas(
                         use_threads=False, split_blocks=True, ignore_metadata=True
@@ -113,7 +118,12 @@ def stream_formula(
     assert source.model is not None
     _require_rowwise(source.model, frame, Chunk(probe.X, probe.y, None))
     stream = Stream(
-        found.numbered([partial(reader.chunks, group, source.model) for group in groups]),
+        found.numbered(
+            [
+                partial(reader.chunks, *pair, source.model)
+                for pair in zip(groups, found.counts, strict=True)
+            ]
+        ),
         found.n_rows,
         found.mean_weight if weights else None,
         Chunk(probe.X, probe.y, probe.weights),

@@ -11,7 +11,7 @@ import pyarrow.dataset as ds
 SUFFIXES = (".parquet", ".pq")
 # Without these, the reader holds the whole of a row group, which may be the whole file.
 FRUGAL = ds.ParquetFragmentScanOptions(
-    pre_buffer=False, use_buffered_stream=True, buffer_size=2**20
+    pre_buffer=False, use_buffered_stream=True, buffer_size=2**16
 )
 
 

@@ -3,6 +3,7 @@
 Passes are all that touches every row. Where the rows live is left to the subclasses.
 """
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -122,8 +123,8 @@ class Table(ABC):
 
     @cached_property
     def sketch(self) -> np.ndarray:
-        random = np.random.default_rng(0)  # fixed, so that the same input takes the same path
-        directions = np.linalg.qr(random.normal(size=(self.rank, SKETCH_COLUMNS)))[0]
+        rng = np.random.default_rng(0)  # fixed, so that the same input takes the same path
+        directions = np.linalg.qr(rng.normal(size=(self.rank, SKETCH_COLUMNS)))[0]
         return self.whitener @ directions / np.sqrt(directions.shape[1])
 
     @cached_property
@@ -131,7 +132,8 @@ class Table(ABC):
         return self.backend.place(np.random.default_rng(1).random(self.block_rows, np.float32))
 
     def _surveyed(self, rows: range, block: Block) -> Block:
-        arguments = self.mean_weight, self.sketch, self._uniform, _shift(rows.start)
+        shift = random.Random(rows.start).random()  # turns the uniform numbers into others
+        arguments = self.mean_weight, self.sketch, self._uniform, shift
         return Block(*block[:3], *self.backend.run(passes.survey, block.X, block.w, *arguments))
 
     @cached_property
@@ -227,8 +229,3 @@ class Table(ABC):
         totals = of_members(self.survey.totals, members.variant)
         score = (members.tau[:, None] - 0.5) * totals + sides / 2
         return score if members.pull is None else score + members.pull
-
-
-def _shift(first_row: int) -> float:
-    """Turns one list of uniform numbers into another for each block."""
-    return np.random.default_rng(first_row).random()
