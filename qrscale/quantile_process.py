@@ -56,7 +56,9 @@ def process(X: Any, y: Any, weights: Any = None) -> Process:
     """
     sample = inputs.read_sample(X, y, weights)
     source = inputs.source_of(sample, X, y, weights)
-    require_traceable(*sample.X.shape, "process", "Use fit on a grid of quantiles.")
+    require_traceable(
+        sample.n_rows, len(sample.names), "process", "Use fit on a grid of quantiles."
+    )
     X, y, w, (kept, whitener) = weighted_rows(sample)
     design = Design.of(X[:, kept], y, w, whitener[kept])
     with np.errstate(all="ignore"):

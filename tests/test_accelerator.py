@@ -14,22 +14,25 @@ PASSES = {"survey", "census", "smoothed_sums", "_newton_direction", "outer_sums"
 @pytest.fixture
 def lowered(monkeypatch):
     """The names of the kernels that have run, each of which was also lowered for CUDA."""
-    names, run = set(), jax_runner.JaxBackend.run
+    names = set()
 
-    def lower_and_run(backend, kernel, *arrays, **settings):
-        if kernel.__name__ not in names:
-            names.add(kernel.__name__)
-            compiled = jax.jit(lambda *arrays: jax.tree.leaves(kernel(*arrays, **settings)))
-            lowering = jax.export.export(
-                jax.jit(
-                    lambda leaves: compiled(*jax.tree.unflatten(jax.tree.structure(arrays), leaves))
-                ),
-                platforms=["cuda"],
-            )(jax.tree.leaves(arrays))
-            assert lowering.platforms == ("cuda",)
-        return run(backend, kernel, *arrays, **settings)
+    def lowering(run):
+        def lower_and_run(backend, kernel, *arrays, **settings):
+            if kernel.__name__ not in names:
+                names.add(kernel.__name__)
+                leaves, structure = jax.tree.flatten(arrays)
+                flat = jax.jit(
+                    lambda ls: jax.tree.leaves(kernel(*structure.unflatten(ls), **settings))
+                )
+                assert jax.export.export(flat, platforms=["cuda"])(leaves).platforms == ("cuda",)
+            return run(backend, kernel, *arrays, **settings)
 
-    monkeypatch.setattr(jax_runner.JaxBackend, "run", lower_and_run)
+        return lower_and_run
+
+    for name in "run", "run_members":
+        monkeypatch.setattr(
+            jax_runner.JaxBackend, name, lowering(getattr(jax_runner.JaxBackend, name))
+        )
     if jax.default_backend() == "cpu":
         accelerator = jax_runner.AcceleratorBackend(block_size=2**16)
         monkeypatch.setattr(jax_runner, "jax_backend", lambda progress: accelerator)

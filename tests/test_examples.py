@@ -91,4 +91,7 @@ def test_jax_precision(run):
 def test_every_picture_has_a_script():
     sources = "".join(path.read_text(encoding="utf-8") for path in EXAMPLES.glob("*.py"))
     drawn = set(re.findall(r'save\(.*, "(\w+)"\)', sources))
+    drawn |= set(
+        re.findall(r'"(\w+)\.png"', (EXAMPLES.parent / "benchmarks/accuracy.py").read_text())
+    )
     assert {path.stem for path in EXAMPLES.parent.glob("docs/images/*.png")} == drawn

@@ -195,3 +195,20 @@ assert "numpy" not in sys.modules
 str(qrscale.fit([[1, 0], [1, 1], [1, 3]], [1, 2, 2]))
 print(*{"jax", "scipy", "pandas", "formulaic", "pyarrow", "narwhals"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+def test_a_request_too_large_for_memory_is_refused_with_its_size():
+    script = """
+import resource, numpy as np, pytest, qrscale
+resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9, -1))
+y = np.random.default_rng(0).normal(size=100_000)
+for request in [
+    lambda: qrscale.rq("y ~ C(g)", {"y": y, "g": np.arange(len(y)) // 10}),
+    lambda: qrscale.fit(np.ones((3, 20_000)), y[:3], penalty=np.ones(20_000)),
+    lambda: qrscale.fit(y[:, None], y**2).bootstrap(10**9),
+]:
+    with pytest.raises(MemoryError, match=r"needs about [0-9,.]+ GB of memory, and there are"):
+        request()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

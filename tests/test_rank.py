@@ -129,3 +129,11 @@ def test_impossible_tests_are_refused():
         rank_test(estimate, LAST_TWO, "wilcoxon", iid=False)
     with pytest.raises(ValueError, match="some that are kept"):
         rank_test(estimate, np.ones(4, bool), "tau", iid=True)
+
+
+def test_intervals_on_tied_data_ignore_the_order_of_the_rows():
+    random = np.random.default_rng(1)
+    X = np.column_stack([np.ones(400), random.integers(4, size=(400, 2))])
+    y, order = X.sum(1) + random.integers(8, size=400), random.permutation(400)
+    one, other = (qrscale.fit(X[at], y[at], [0.3, 0.5]).summary("rank") for at in (..., order))
+    np.testing.assert_allclose([one.lower, one.upper], [other.lower, other.upper], atol=1e-9)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -15,24 +15,39 @@ from qrscale.backend.runner import Backend, Result
 
 LEAST_ROWS = 32
 RUN_LENGTH = 128  # entries of a mask that are counted together
+# A compiled solver takes hundreds of memory mappings, and a process that has 65,530 crashes.
+KEPT_SOLVERS = 24
+KEPT_PASSES = 256
 
 
-@cache
-def _compiled(kernel: Callable[..., Any], settings: tuple[str, ...]) -> Callable[..., Any]:
-    return jax.jit(kernel, static_argnames=settings)
+def _signature(arrays: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(arrays)
+    return structure, *map(np.shape, leaves)
 
 
-@cache
-def _sharded(kernel: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+@lru_cache(KEPT_PASSES)
+def _compiled(kernel: Callable[..., Any], _signature: Any, **settings: Any) -> Callable[..., Any]:
+    return jax.jit(partial(kernel, **settings))
+
+
+@lru_cache(KEPT_SOLVERS)
+def _compiled_solver(
+    kernel: Callable[..., Any], _signature: Any, **settings: Any
+) -> Callable[..., Any]:
     """The kernel with its members dealt out among this process's devices, each on its own."""
-    mesh, by_member = Mesh(jax.local_devices(), "members"), PartitionSpec("members")
+    devices, by_member = jax.local_devices(), PartitionSpec("members")
 
-    def on_each(task: Any) -> Any:
+    def solve(task: Any) -> Any:
+        on_one = partial(kernel, **settings)
+        if len(devices) == 1 or len(task.tau) % len(devices):
+            return on_one(task)
         specs = jax.tree.map(lambda a: by_member if a.shape[:1] > (1,) else PartitionSpec(), task)
-        layout = {"mesh": mesh, "in_specs": (specs,), "out_specs": by_member, "check_vma": False}
-        return jax.shard_map(partial(kernel, **settings), **layout)(task)
+        mesh = Mesh(devices, "members")
+        return jax.shard_map(
+            on_one, mesh=mesh, in_specs=(specs,), out_specs=by_member, check_vma=False
+        )(task)
 
-    return jax.jit(on_each)
+    return jax.jit(solve)
 
 
 class JaxBackend(Backend):
@@ -48,13 +63,10 @@ class JaxBackend(Backend):
             yield
 
     def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:
-        return _compiled(kernel, tuple(settings))(*arrays, **settings)
+        return _compiled(kernel, _signature(arrays), **settings)(*arrays)
 
     def run_members(self, kernel: Callable[..., Result], task: Any, **settings: Any) -> Result:
-        devices = jax.local_device_count()
-        if devices == 1 or len(task.tau) % devices:
-            return self.run(kernel, task, **settings)
-        return _sharded(kernel, **settings)(task)
+        return _compiled_solver(kernel, _signature(task), **settings)(task)
 
     def blocks(self, array: Array, rows: int, axis: int = 0) -> list[Array]:
         *whole, last = super().blocks(array, rows, axis)

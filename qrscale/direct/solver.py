@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend import Array, Backend
+from qrscale.backend.memory import require_memory
 from qrscale.direct import kernel
 from qrscale.direct.kernel import Solution, Task
+
+DESIGN_COPIES = 4  # that a solver holds
+VECTORS = 24  # beside them
 
 TaskOf = Callable[[np.ndarray, int], Task]  # some members' task, padded to so many rows
 
@@ -32,7 +36,7 @@ class Ragged(NamedTuple):
     def sizes(self) -> np.ndarray:
         return np.diff(self.bounds)
 
-    def part(self, member: int) -> np.ndarray:
+    def part(self, member: int | np.integer) -> np.ndarray:
         return self.rows[self.bounds[member] : self.bounds[member + 1]]
 
     def without(self, other: "Ragged") -> "Ragged":
@@ -77,6 +81,9 @@ class Solver:
         def work(members: np.ndarray, rows: int) -> tuple[Array, ...]:
             return self.backend.run_members(solve, task(members, rows), method=method)
 
+        rows = int(sizes.max())
+        numbers = rows * (DESIGN_COPIES * columns + VECTORS)
+        require_memory(8 * numbers, f"solving on {rows:,} rows of {columns:,} columns at once")
         return self.backend.map_members(work, sizes, columns, "solving")
 
 

@@ -86,7 +86,7 @@ def _solve_designs(designs: Designs, tau: np.ndarray, solver: Solver, options: O
         coef = np.where(kept[:, None], part.coef, np.nan)
         store(solution, groups, part._replace(coef=coef, unique=part.unique & kept.all(1)[:, None]))
     members = Members.at(tau)
-    for group in np.flatnonzero(alone):
+    for group in np.flatnonzero(alone).tolist():
         X, y, w = _one(designs, group)
         store(solution, group, solve_design(X, y[None], w, members, solver, options, None))
     return solution

@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 from qrscale.backend import choose_backend
+from qrscale.backend.memory import require_memory
 from qrscale.direct.solver import Solver, numpy_seconds
 from qrscale.problem.options import Options
 from qrscale.problem.sample import Sample, Stream
 from qrscale.screening.newton import least_band
 
+RESULT_COPIES = 3  # of the coefficients, that exist at once
+SQUARE_COPIES = 10  # of a p x p matrix
 WIDE = 128  # columns from which BLAS's threads speed up one problem's matrix products
 
 
@@ -19,6 +22,8 @@ def solver_for_sample(options: Options, members: int, sample: Sample | Stream) -
 
 def solver_for(options: Options, members: int, rows: float, columns: int) -> Solver:
     solved = min(rows, 3 * least_band(columns)) if options.preprocess else rows
+    numbers = columns * (RESULT_COPIES * members + SQUARE_COPIES * columns)
+    require_memory(8 * numbers, f"fitting {members:,} problems of {columns:,} columns")
     sweeping = 1e-9 * rows * (15 + columns / 2)
     seconds = members * (sweeping + numpy_seconds(solved, columns))
     backend = choose_backend(options.backend, seconds, options.progress)

@@ -19,7 +19,7 @@ class Covariance:
     factor: np.ndarray  # (k, p, m); NaN where there is no estimate
     coupling: np.ndarray  # (k, k)
     replicates: int | None = None  # how many clusters or draws it was estimated from
-    density_df: np.ndarray | float = np.inf  # (k, 1) degrees of freedom of the density estimates
+    density_df: np.ndarray | float = np.inf  # (k, p) degrees of freedom of the density estimates
 
     @property
     def se(self) -> np.ndarray:

@@ -27,12 +27,12 @@ def pooled(rows: Rows, h: np.ndarray) -> np.ndarray:
 
 def sparsity(rows: Rows, t: int, h: float) -> float:
     residuals = rows.whole.scale * rows.residuals(t, rows.whole)
-    first = rows.whole.count[residuals == 0].sum()
+    first = rows.whole.copies[residuals == 0].sum()
     size = max(rows.p + 1, np.ceil(rows.n * h)) + 1
     places = np.arange(first, min(first + size, rows.n))
     if len(places) < 2:
         return np.nan
-    nearest = np.sort(residuals[order_statistics(abs(residuals), rows.whole.count, places)])
+    nearest = np.sort(residuals[order_statistics(abs(residuals), rows.whole.copies, places)])
     line = np.column_stack([np.ones(len(places)), places - first])
     options = Options(backend="numpy", progress=False)
     step = solve_quantiles(line, nearest, None, np.array([0.5]), options).coef[0, 1]
@@ -81,7 +81,7 @@ def guarded(rows: Rows, h: np.ndarray) -> Guarded:
         return np.divide(part.weight, distance, out=distance)
 
     hessian = 2 * h[:, None, None] * rows.grams(weigh, len(h))
-    for t in np.flatnonzero(heaped):
+    for t in np.flatnonzero(heaped).tolist():
         across_heap = halved_to_fit(rows.tau[t], max(h[t], tied[t] / rows.n / 2))
         hessian[t] = gaussian_at(rows, t, across_heap, stretched=False)
     return Guarded(hessian, heaped, mean / (2 * h))
@@ -96,7 +96,7 @@ def ties(rows: Rows, spread: np.ndarray) -> np.ndarray:
         residuals -= part.y
         on_plane = np.abs(residuals, out=residuals) <= rows.zero[:, None]
         t, i = np.divmod(np.flatnonzero(on_plane), len(X))
-        count = part.count[i]
+        count = part.copies[i]
         flat = abs(np.vecdot(X[i], spread[t])) <= rows.zero[t]
         mean = spread @ (np.ascontiguousarray(part.weight) @ X) / rows.n
         return np.stack([np.bincount(t, count, k), np.bincount(t, count * flat, k), mean])
@@ -128,8 +128,8 @@ def gaussian_at(rows: Rows, t: int, h: float | np.ndarray, *, stretched: bool) -
 
     some = rows.at_hand
     residuals = stretch(some) * rows.residuals(t, some)
-    centred = residuals - np.average(residuals, weights=some.count)
-    sd = np.sqrt(np.sum(some.count * centred**2) / (some.count.sum() - 1))
+    centred = residuals - np.average(residuals, weights=some.copies)
+    sd = np.sqrt(np.sum(some.copies * centred**2) / (some.copies.sum() - 1))
     lower, upper = rows.quantiles(residuals, [0.25, 0.75])
     width = kernel_width(rows, t, h, min(sd, (upper - lower) / IQR_PER_SD) or sd)
 

@@ -25,12 +25,12 @@ def mcmb_draws(rows: Rows, draws: int, seed: Any) -> np.ndarray:
     for draw in with_progress(range(draws), draws, "bootstrap", rows.estimate.options.progress):
         for j, column in enumerate(columns):
             if rows.repeated:
-                times = rng.multinomial(n, rows.whole.count / n)
+                times = rng.multinomial(n, rows.whole.copies / n)
             else:
                 times = np.bincount(rng.integers(n, size=n), minlength=n)
             targets = np.sqrt(n / (n - p)) * (psi @ (times * column))
             for t, tau in enumerate(rows.tau):
-                step = marginal_step(residuals[t], column, rows.whole.count, tau, targets[t])
+                step = marginal_step(residuals[t], column, rows.whole.copies, tau, targets[t])
                 if np.isfinite(step):
                     residuals[t] -= step * column
                     moves[draw, t, j] = step

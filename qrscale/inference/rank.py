@@ -89,7 +89,9 @@ def _score_sums(rows: Rows, smaller: Design, score: str) -> tuple[np.ndarray, np
         tau = rows.tau if score == "tau" else np.array([0.5])
         scores = solve_with_scores(smaller, tau)[1] - (1 - tau[:, None])
         return np.array([summed(each[smaller.origin]) for each in scores]), tau * (1 - tau)
-    require_traceable(*smaller.X.shape, f"score={score!r}", "Use score='tau' or 'sign'.")
+    require_traceable(
+        len(smaller.X), smaller.X.shape[1], f"score={score!r}", "Use score='tau' or 'sign'."
+    )
     path = Path.trace(smaller)
     if score == "wilcoxon":
         return summed(path.integrated(lambda t: t - 0.5, lambda t: t * (t - 1) / 2))[None], 1 / 12

@@ -78,8 +78,11 @@ class Resamples:
 
     def weights(self, draw: int) -> np.ndarray:
         sample, weights = self.sample, np.zeros(self.n_fitted)
+        w: Any
         if isinstance(sample, Stream) and sample.weighted:
-            w = sample.fold(lambda _, rows: (np.zeros(0), rows.w), Backend(), "reading")[1]
+            w = sample.fold(
+                lambda _, rows: (np.zeros(0), np.asarray(rows.w)), Backend(), "reading"
+            )[1]
         else:
             w = sample.weights if sample.weighted else 1
         units = self.scheme.units_of(np.arange(sample.n_rows))

@@ -39,11 +39,11 @@ def order_statistics(values: np.ndarray, count: np.ndarray, places: np.ndarray) 
 
 
 class Part(NamedTuple):
-    """Rows that each stand for `count` rows of sampling weight `scale`."""
+    """Rows that each stand for `copies` rows of sampling weight `scale`."""
 
     X: np.ndarray
     y: np.ndarray
-    count: np.ndarray
+    copies: np.ndarray
     scale: np.ndarray
     weight: np.ndarray  # their product
 
@@ -176,7 +176,7 @@ class Rows:
         """Linearly interpolated quantiles of a value for each of the rows at hand."""
         if not self.repeated:
             return np.quantile(values, levels)
-        count = self.at_hand.count
+        count = self.at_hand.copies
         share, place = np.modf(np.multiply(levels, count.sum() - 1))
         below, above = values[
             order_statistics(values, count, np.stack([place, place + (share > 0)]))

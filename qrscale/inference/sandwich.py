@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qrscale.backend.primitives import TINY
 from qrscale.inference import hessians
 from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import bandwidth, halved_to_fit
@@ -12,9 +13,11 @@ from qrscale.inference.rows import Part, Rows, chunks
 SINGULAR = 1e-12  # least eigenvalue over the greatest; in whitened columns that is rounding
 # Heteroskedasticity seldom multiplies an error by more; a gap between a few rows often does.
 ERRATIC = 6
-# A density from m rows gives an intercept's variance m / 2 degrees of freedom and a slope's fewer.
-# With these, bands cover as they should in benchmarks/coverage.py.
-ROWS_PER_DF = 4
+# A density from m rows gives a variance m / (1 + kurtosis / 3) degrees of freedom, where that is
+# the kurtosis of the rows' influence on the coefficient. With these, bands cover as they should
+# in benchmarks/coverage.py.
+KURTOSIS_SHARE = 1 / 3
+KURTOSIS_ROWS = 4096  # enough to estimate it from
 LEAST_DF = 10
 
 
@@ -45,8 +48,16 @@ def sandwich(rows: Rows, se: str | None, rule: str, clusters: np.ndarray | None)
         count, factor = int(clusters.max()) + 1, bread @ cluster_scores(rows, clusters)
         coupling = np.full((len(h), len(h)), count / (count - 1) if se is None else 1.0)
     window = 2 * rows.n * halved_to_fit(rows.tau, h)[:, None]
-    density_df = np.maximum(window / ROWS_PER_DF, LEAST_DF)
+    density_df = np.maximum(window / (1 + KURTOSIS_SHARE * kurtosis(rows)), LEAST_DF)
     return Sandwich(Covariance(factor, coupling, count, density_df), heaped, erratic)
+
+
+def kurtosis(rows: Rows) -> np.ndarray:
+    """(p,) of the rows' influence on each coefficient, under a common density."""
+    some = rows.at_hand.take(slice(None, None, len(rows.at_hand.y) // KURTOSIS_ROWS + 1))
+    squares = (some.X @ rows.basis @ rows.basis.T * some.scale[:, None]) ** 2
+    squares /= np.average(squares, 0, some.copies) + TINY
+    return np.average(squares**2, 0, some.copies)
 
 
 def inverse(hessian: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Streams of rows from arrays: mapped from a file, sharded over devices, or split among processes."""
+"""Streams from arrays that are mapped from a file, sharded, or split among processes."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -60,9 +60,10 @@ def stream_arrays(
 
     found = census.Census([partial(tallies, span) for span in spans], distributed, progress)
     pieces = found.numbered([partial(_read, span) for span in spans])
-    probe, mean_weight = Chunk(*found.kept), found.mean_weight
+    probe = Chunk(*found.kept)
+    mean_weight = None if weights is None else found.mean_weight
     if weights is None:
-        probe, mean_weight = probe._replace(w=None), None
+        probe = probe._replace(w=None)
     return Stream(pieces, found.n_rows, mean_weight, probe, tuple(names), weight_type, distributed)
 
 

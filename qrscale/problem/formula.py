@@ -1,6 +1,7 @@
 """From a formula and a frame to a sample, and from new data to the same design."""
 
 import ast
+import math
 import re
 import threading
 import warnings
@@ -14,6 +15,7 @@ from formulaic import Formula, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.utils.code import sanitize_variable_names
 
+from qrscale.backend.memory import require_memory
 from qrscale.problem.inputs import (
     Source,
     check_weights,
@@ -32,6 +34,7 @@ WRITTEN_NUMBER = r"[\s(+\-−$€£]*[.,]?\d[\d.,'\s\xa0\u202f]*(?:[eE][+-]?\d+)
 NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 # Text with more values is seldom meant as a category, and its dummies would fill the memory.
 MOST_IMPLIED_LEVELS = 1000
+DESIGN_COPIES = 2  # that formulaic holds at once
 WARNING_FILTERS = threading.Lock()  # they belong to the process, so one thread at a time sets them
 
 
@@ -181,6 +184,21 @@ def response_of(spec: ModelSpec, usage: Usage, frame: pd.DataFrame) -> tuple[np.
     return y[:, 0], spec
 
 
+def require_room(terms: SimpleFormula, frame: pd.DataFrame) -> None:
+    """Refuse a design with too many dummies, which formulaic would build until it is killed."""
+
+    def width(factor: Any) -> int:
+        declared = re.fullmatch(r"C\(`?(.+?)`?(,.*)?\)", factor.expr)
+        column = frame.get(declared[1] if declared else factor.expr)
+        if column is None or not (declared or column.dtype == "category"):
+            return 1
+        return len(column.cat.categories) if column.dtype == "category" else column.nunique()
+
+    columns = sum(math.prod(map(width, term.factors)) for term in terms)
+    size = DESIGN_COPIES * 8 * len(frame) * columns
+    require_memory(size, f"a design of {len(frame):,} rows and about {columns:,} columns")
+
+
 def new_spec(side: SimpleFormula) -> ModelSpec:
     # Missing values are gone by now; a NaN that a transform makes is an error, not a lost row.
     return ModelSpec(formula=side, output="numpy", na_action="ignore")
@@ -281,6 +299,7 @@ def read_formula(
 
     y, response_spec = response_of(new_spec(left), response, frame)
     regressors = typed_frame(frame, predictors, ())
+    require_room(right, regressors)
     X, spec = evaluate(new_spec(right), regressors, frame.index)
     categories = frozenset(regressors.select_dtypes("category"))
     model = Model(formula, str(left), spec, predictors, categories, response_spec, response)

@@ -116,7 +116,7 @@ def stream_formula(
     frame.index = pd.Index(["?"] * len(frame))  # these are not the numbers of the file's rows
     probe, source = read_formula(formula, frame, weights, weight_type)
     assert source.model is not None
-    _require_rowwise(source.model, frame, Chunk(probe.X, probe.y, None))
+    _require_rowwise(source.model, frame, (probe.X, probe.y))
     stream = Stream(
         found.numbered(
             [
@@ -174,10 +174,10 @@ def _unpacked(messages: np.ndarray, sizes: np.ndarray) -> pa.Table:
     return pa.concat_tables(tables, promote_options="permissive")
 
 
-def _require_rowwise(model: Model, frame: pd.DataFrame, whole: Chunk) -> None:
+def _require_rowwise(model: Model, frame: pd.DataFrame, whole: Tally) -> None:
     """A term such as x - x.mean() would silently mean something else in each chunk."""
     for part in filter(len, np.array_split(np.arange(len(frame)), 2)):
-        for mine, expected in zip(model.arrays(frame.iloc[part]), whole, strict=False):
+        for mine, expected in zip(model.arrays(frame.iloc[part]), whole, strict=True):
             if (abs(mine - expected[part]) > 1e-12 * abs(expected).max(0)).any():
                 raise ValueError(
                     "the formula computes a row from other rows, which cannot be streamed; "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,14 +41,14 @@ class Sample:
 class Chunk(NamedTuple):
     X: Array  # (c, p)
     y: np.ndarray
-    w: np.ndarray | None  # all positive
+    w: Array | None  # all positive
 
 
 class Piece(NamedTuple):
     """Rows that one thread reads in order."""
 
     first: int  # the number of the first, among the rows of all processes
-    count: int
+    length: int
     read: Callable[[], Iterable[Chunk]]
 
 
@@ -69,7 +69,7 @@ class Stream:
         return self.mean_weight is not None
 
     @property
-    def _absent(self) -> NoReturn:
+    def _absent(self) -> Any:
         raise ValueError("this needs all rows in memory, but they are streamed; use stream=False")
 
     X = y = weights = _absent
@@ -106,7 +106,7 @@ class Stream:
                 if len(chunk.y):
                     yield work(first, chunk)
                 first += len(chunk.y)
-            if first != piece.first + piece.count:
+            if first != piece.first + piece.length:
                 raise ValueError("the rows have changed since they were counted; fit again")
 
         def own() -> Tally:

@@ -10,6 +10,7 @@ import numpy as np
 from qrscale.backend.progress import with_progress
 from qrscale.engine import Solution
 from qrscale.problem.inputs import as_table, listing, require_finite, select, to_float
+from qrscale.problem.sample import Sample
 from qrscale.results import printing
 from qrscale.results.fit import Fit, Result
 
@@ -25,6 +26,7 @@ STATISTICS = ("se", "statistic", "pvalue", "lower", "upper")
 class Batch(Result):
     """B fits. Arrays lead with an axis in the order of `keys`; `batch[key]` is one Fit."""
 
+    sample: Sample
     keys: Any  # a range, or a pandas index of groups
 
     noun = "problem"

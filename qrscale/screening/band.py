@@ -104,6 +104,6 @@ def _task(table: Table, band: Band, some: Any, rows: int) -> Task:
     if band.allowed is None:
         return task
     # Half of the allowed gap is for the band, and half for rows that stray.
-    resid = task.y - np.asarray(task.X @ task.start[..., None])[..., 0]
+    resid = task.y - np.asarray(task.X @ band.centre[some, :, None])[..., 0]
     losses = task.w * abs(resid) / 2
     return task._replace(tol=np.minimum(band.allowed[some] / 2 / losses.sum(-1), 0.5))

@@ -47,7 +47,8 @@ def solve_table(
     count = len(members.tau)
     if not (preprocess and worth_screening(table.n, table.rank, count)):
         return solve_whole(table, members, solver, tol, None if start is None else start.coef)
-    gauge, parts = Gauge(table), []
+    gauge = Gauge(table)
+    parts: list[Solution] = []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
         if parts:
             table.forget_marks()
