@@ -4,6 +4,7 @@ import unicodedata
 import pandas as pd
 import pytest
 
+import qrscale
 from qrscale.problem.files import read_table
 
 PLAIN = "coût total,x,city\n1.5,2,Zürich\n-0.25,,Köln\n3,4,\n"
@@ -102,3 +103,11 @@ def test_a_stated_layout_is_used(read):
 def test_unreadable_files_name_the_cause(read, content, name, message):
     with pytest.raises(ValueError, match=message):
         read(content, name)
+
+
+def test_letter_case_of_names_is_matched_and_that_of_levels_is_reported(tmp_path):
+    path = tmp_path / "cased.csv"
+    path.write_text("PRICE,Shop\n1,north\n2,North\n4,south\n")
+    with pytest.warns(UserWarning, match="'North' and 'north'"):
+        fit = qrscale.rq("price ~ shop", path)
+    assert fit.response == "price"

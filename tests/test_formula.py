@@ -175,7 +175,7 @@ def test_bad_data_is_named(data):
     with pytest.raises(ValueError, match="different indexes"):
         qrscale.rq("y ~ x", data, weights=data.x[::-1])
     with pytest.raises(TypeError, match="frame"):
-        qrscale.rq("y ~ x", "data.csv")
+        qrscale.rq("y ~ x", [1, 2])
 
 
 @pytest.mark.parametrize(("column", "level"), [("kind", "zebra"), ("count", 77)])

@@ -14,6 +14,7 @@ from qrscale.backend.primitives import Array, gather_rows
 from qrscale.backend.runner import Backend, Result
 
 LEAST_ROWS = 32
+USUAL_SHARE = 0.9  # of the members, that are padded to one size if they are near it
 RUN_LENGTH = 128  # entries of a mask that are counted together
 # A compiled solver takes hundreds of memory mappings, and a process that has 65,530 crashes.
 KEPT_SOLVERS = 24
@@ -84,7 +85,7 @@ class JaxBackend(Backend):
     def slices(self, sizes: np.ndarray, columns: int) -> Iterator[tuple[np.ndarray, int]]:
         """Slices of few shapes. The last of each shape is filled by repeating its members."""
         devices = jax.local_device_count() if len(sizes) > 1 else 1
-        usual = max(int(np.quantile(sizes, 0.9)), LEAST_ROWS)
+        usual = max(int(np.sort(sizes)[int(USUAL_SHARE * len(sizes))]), LEAST_ROWS)
         usual = self.padded(usual, steps=2 if np.ptp(sizes) else 4)
         padded = 2 ** np.frexp(np.maximum(sizes, LEAST_ROWS) - 1)[1]
         padded[(sizes <= usual) & (3 * sizes > usual)] = usual

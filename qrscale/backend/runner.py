@@ -76,12 +76,9 @@ class Backend:
     def map(
         self, work: Callable[[Item], Result], items: Sequence[Item], label: str
     ) -> list[Result]:
-        def scoped(item: Item) -> Result:
-            with self.scope():
-                return work(item)
-
+        """`work` on each item, in threads. The caller is within `scope` already."""
         watch = partial(with_progress, total=len(items), label=label, show=self.progress)
-        return map_threads(scoped, items, watch)
+        return map_threads(work, items, self.scope, watch)
 
     def fold(
         self,

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -56,9 +56,10 @@ serial_blas = _SerialBlas()
 def map_threads(
     work: Callable[[Item], Result],
     items: Sequence[Item],
-    watch: Callable[[Iterator[int]], Iterator[int]] = iter,
+    scope: Callable[[], AbstractContextManager[Any]],
+    watch: Callable[[Iterator[int]], Iterator[int]],
 ) -> list[Result]:
-    """`work` on each item. The calling thread takes its share, drawing item numbers by `watch`."""
+    """`work` on each item, by new threads in `scope` and by this one, which reports to `watch`."""
     results: list[Any] = [None] * len(items)
     waiting, helpers = iter(range(len(items))), min(len(items), thread_count()) - 1
 
@@ -69,11 +70,15 @@ def map_threads(
         finally:
             list(waiting)  # so that after an error or Ctrl-C the others stop too
 
+    def assist() -> None:
+        with scope():
+            drain(waiting)
+
     if helpers < 1:
         drain(watch(waiting))
         return results
     with serial_blas(), ThreadPoolExecutor(helpers) as pool:
-        shares = [pool.submit(drain, waiting) for _ in range(helpers)]
+        shares = [pool.submit(assist) for _ in range(helpers)]
         drain(watch(waiting))
         for share in shares:
             share.result()

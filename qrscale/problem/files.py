@@ -67,6 +67,7 @@ def read_text(
     rows = [list(map(tidied, row)) for row in csv.reader(lines, delimiter=delimiter)]
     header = header_row(rows, formula)
     names = [name or f"column{j + 1}" for j, name in enumerate(rows[header])]
+    names = [as_spelled(name, formula, names) for name in names]
     table = pa.csv.read_csv(
         path,
         pa.csv.ReadOptions(column_names=names, skip_rows_after_names=header + 1, encoding=encoding),
@@ -114,12 +115,25 @@ def ends_in_totals(frame: pd.DataFrame) -> bool:
     return len(frame) > FEW_ROWS and sum(map(is_total, columns)) > 1
 
 
+def mentions(name: str, formula: str) -> list[str]:
+    """The formula's spellings of a name in any letter case, except as a function."""
+    return re.findall(rf"(?<![\w.]){re.escape(name)}(?![\w(])", formula, re.IGNORECASE)
+
+
+def as_spelled(name: str, formula: str, names: list[str]) -> str:
+    """A column's name in the formula's letter case, unless that could mean another column."""
+    spellings = set(mentions(name, formula))
+    if len(spellings) != 1 or sum(other.lower() == name.lower() for other in names) > 1:
+        return name
+    return spellings.pop()
+
+
 def header_row(rows: list[list[str]], formula: str) -> int:
     """The first row that names most of the formula's columns. Rows above it are titles."""
 
     def merit(i: int) -> tuple[int, int]:
         words = {cell for cell in rows[i] if any(map(str.isalpha, cell))}
-        named = [word for word in words if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", formula)]
+        named = [word for word in words if mentions(word, formula)]
         return len(named), len(words)
 
     return max(range(len(rows)), key=merit)

@@ -108,6 +108,18 @@ def refuse_numbers_as_text(column: pd.Series) -> None:
     )
 
 
+def warn_of_respelled_levels(column: pd.Series) -> None:
+    levels = column.cat.categories.astype(str)
+    plain = levels.str.normalize("NFKC").str.casefold().str.strip(" .")
+    if len(repeated := plain[plain.duplicated()]):
+        first, second = levels[plain == repeated[0]][:2]
+        warnings.warn(
+            f"column {column.name!r} has the levels {first!r} and {second!r}, which are fitted "
+            f"apart; correct one, or write C({column.name}) if they do differ",
+            stacklevel=4,
+        )
+
+
 def typed(column: pd.Series, usage: Usage, known_category: bool) -> pd.Series:
     """A complete column, in the type that the formula should see."""
     name, kind = column.name, column.dtype.kind
@@ -300,6 +312,9 @@ def read_formula(
     y, response_spec = response_of(new_spec(left), response, frame)
     regressors = typed_frame(frame, predictors, ())
     require_room(right, regressors)
+    for name in sorted(predictors.bare):
+        if regressors[name].dtype == "category":
+            warn_of_respelled_levels(regressors[name])
     X, spec = evaluate(new_spec(right), regressors, frame.index)
     categories = frozenset(regressors.select_dtypes("category"))
     model = Model(formula, str(left), spec, predictors, categories, response_spec, response)

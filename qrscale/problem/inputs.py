@@ -70,7 +70,8 @@ def select(table: Any, columns: Sequence[Any], name: str) -> "pd.DataFrame":
             raise ValueError(f"{name} has {counts[column]} columns named {column!r}")
         if not counts[column]:
             known = list(map(str, counts))
-            close = get_close_matches(str(column), known, n=1)
+            close = [other for other in known if other.lower() == str(column).lower()]
+            close = close or get_close_matches(str(column), known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"it has {listing(known)}"
             raise ValueError(f"{name} has no column {column!r}; {hint}")
     if index_of(table) is not None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from qrscale.backend.loops import only_if, while_active
-from qrscale.backend.primitives import EPS, Array, apply, gram_solver, invert, pick
+from qrscale.backend.primitives import EPS, TINY, Array, apply, gram_solver, invert, pick
 from qrscale.problem.batch import Batch, Guess, largest, total
 from qrscale.simplex.bound import proven_gap
 from qrscale.simplex.crossover import nearest_vertex
@@ -21,7 +21,6 @@ TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
 AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
 MAX_ROUNDS = 60
-CROWDED = 2  # rows on the plane for each column, from which they fix it better than a basis
 UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
 
 
@@ -81,12 +80,13 @@ def finish(frames: Frames, guess: Guess, shares: Array | None) -> Proof:
     dual = xp.where(dual < box.high - margin, dual, box.high)
     setting = Setting(frames, sizes, box, scale, full_rank, shares)
     checked = while_active(xp, MAX_ROUNDS, _round, (setting,), _check(setting, basis, dual))
-    coef, resid = _settled(frames, checked)
+    coef, resid = checked.coef, checked.resid
     gap = total(white.losses(resid) - checked.vertex.dual * resid)
     exact = checked.sound & (checked.prices.excess <= checked.prices.rounding).all(-1)[:, None]
     # Whitening rounds each row, and the more so the nearer the columns are to collinear.
     inflation = largest(apply(abs(frames.whitener).mT, sizes.columns.mean(-1)))
-    flat = xp.maximum(UNIQUE_MARGIN, EPS * inflation * resid.shape[-1] ** 0.5) * white.w
+    duals = 2 * xp.sqrt(total((checked.vertex.dual / (white.w + TINY)) ** 2))
+    flat = xp.maximum(UNIQUE_MARGIN, EPS * inflation * duals) * white.w
     unique = _is_unique(white, box, checked, exact, flat, scale)
     return Proof(coef, resid, gap, exact, unique)
 
@@ -109,10 +109,12 @@ def _check(setting: Setting, basis: Array, dual: Array) -> Checked:
         coef = coef + apply(whitener, apply(inverse, y - apply(rows, coef)))
     resid = raw.y - raw.fitted(coef)
     rounding = TIE_ROUNDINGS * EPS * (sizes.y + sizes.fitted(abs(coef)))
-    # The rounding of the basis rows tilts the whole plane.
-    edges = (inverse**2).sum(-2)
-    tilt = xp.sqrt(total(edges * pick(rounding, basis) ** 2))
-    tied = abs(resid) <= rounding + tilt * box.lengths
+    # The rounding of the basis rows tilts the whole plane, the more so the closer together they are.
+    edges, unsure = (inverse**2).sum(-2), pick(rounding, basis) ** 2
+    tilt = xp.sqrt(total(edges * unsure))
+    steady = xp.minimum(tilt, xp.sqrt(total(unsure)) / basis.shape[-1])
+    limits = rounding + steady * box.lengths, rounding + tilt * box.lengths
+    coef, resid, tied = _ties(setting.frames, coef, resid, *limits)
     dual = xp.where(tied, dual, xp.where(resid > 0, box.high, box.low))
     vertex = Vertex(basis, inverse, dual, untied_distance(white, resid, tied, scale))
     conditioned = largest(edges * pick(box.lengths, basis) ** 2) < MAX_CONDITION**2
@@ -124,18 +126,27 @@ def _check(setting: Setting, basis: Array, dual: Array) -> Checked:
     return Checked(vertex, prices, coef, resid, tied, sound, active)
 
 
-def _settled(frames: Frames, checked: Checked) -> tuple[Array, Array]:
-    """The plane through all of its rows, which rounding tilts less than one through p of them."""
+def _ties(
+    frames: Frames, coef: Array, resid: Array, surely: Array, perhaps: Array
+) -> tuple[Array, Array, Array]:
+    """The plane, its residuals and the rows on it.
+
+    Rows that are `perhaps` on it count only if one plane passes `surely` through them all.
+    """
     raw, white, whitener = frames
-    on_plane = checked.tied & (white.w > 0)
+    xp, live = raw.xp, white.w > 0
+    sure, candidates = abs(resid) <= surely, (abs(resid) <= perhaps) & live
 
-    def least_squares() -> tuple[Array, Array]:
-        solve = gram_solver(white.gram(on_plane * 1.0))
-        coef = checked.coef + apply(whitener, solve(white.column_sums(checked.resid * on_plane)))
-        return coef, raw.y - raw.fitted(coef)
+    def settled() -> tuple[Array, Array, Array]:
+        solve = gram_solver(white.gram(candidates * 1.0))
+        through_all = coef + apply(whitener, solve(white.column_sums(resid * candidates)))
+        left = raw.y - raw.fitted(through_all)
+        fits = ~(candidates & ~(abs(left) <= surely)).any(-1, keepdims=True)
+        pairs = (through_all, coef), (left, resid), (candidates, sure)
+        return tuple(xp.where(fits, *pair) for pair in pairs)
 
-    crowded = (total(on_plane) > CROWDED * whitener.shape[-1]).any()
-    return only_if(raw.xp, crowded, least_squares, (checked.coef, checked.resid))
+    crowded = (total(candidates) > whitener.shape[-1]).any()
+    return only_if(xp, crowded, settled, (coef, resid, sure))
 
 
 def _is_unique(
