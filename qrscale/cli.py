@@ -41,7 +41,16 @@ def quantiles_in(text: str) -> list[float]:
 
 
 def parse_tau(_context: click.Context, _option: Any, values: Sequence[str]) -> list[float]:
-    return [tau for value in values for text in value.split(",") for tau in quantiles_in(text)]
+    levels = [tau for value in values for text in value.split(",") for tau in quantiles_in(text)]
+    if outside := [tau for tau in levels if not 0 < tau < 1]:
+        raise click.BadParameter(f"tau must lie strictly between 0 and 1; got {outside[0]:g}")
+    return levels
+
+
+def one_column(_context: click.Context, _option: Any, values: Sequence[str]) -> str | None:
+    if len(values) > 1:
+        raise click.BadParameter("give one column")
+    return values[0] if values else None
 
 
 def parse_delimiter(_context: click.Context, _option: Any, value: str | None) -> str | None:
@@ -77,7 +86,9 @@ def devices() -> None:
     help="0.5 (the default), a list 0.1,0.9 or a range 0.1:0.9:0.1.",
 )
 @click.option("--by", multiple=True, metavar="COLUMN", help="Fit each group; may be repeated.")
-@click.option("--weights", metavar="COLUMN", help="Row weights.")
+@click.option(
+    "--weights", multiple=True, callback=one_column, metavar="COLUMN", help="Row weights."
+)
 @click.option(
     "--weight-type", type=click.Choice(["sampling", "frequency"]), help="Default: sampling."
 )
@@ -87,7 +98,13 @@ def devices() -> None:
     type=click.Choice(["auto", "nid", "iid", "ker", "rank", "boot"]),
     help="Add standard errors. --cluster and --level imply auto; --draws and --seed, boot.",
 )
-@click.option("--cluster", metavar="COLUMN", help="Allow for dependence within clusters.")
+@click.option(
+    "--cluster",
+    multiple=True,
+    callback=one_column,
+    metavar="COLUMN",
+    help="Allow for dependence within clusters.",
+)
 @click.option("--draws", type=click.IntRange(2), help="Bootstrap draws.")
 @click.option("--seed", type=click.IntRange(0), help="Seed of the bootstrap.")
 @click.option(
@@ -128,6 +145,10 @@ def fit(
     reading = {name: options.pop(name) for name in READING if name in options}
     for conflict, message in (
         ("weight_type" in options and "weights" not in options, "--weight-type needs --weights"),
+        (
+            inference.keys() & {"draws", "seed"} and inference.get("se", "boot") != "boot",
+            "--draws and --seed need --se boot",
+        ),
         (rearrange and not predict, "--rearrange needs --predict"),
         (plot and "by" in options, "--plot draws one fit, so it cannot be used with --by"),
         (inference and options.get("penalty"), "there are no standard errors with --penalty"),

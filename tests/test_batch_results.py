@@ -128,3 +128,12 @@ def test_a_batch_summary_holds_its_members_summaries(troubled):
     pd.testing.assert_frame_equal(rows.reset_index(drop=True), single.to_frame(), check_dtype=False)
     with pytest.raises(ValueError, match="se must be one of"):
         fits.summary("wrong")
+
+
+def test_a_group_predicts_nan_for_a_level_it_never_had():
+    data = {"g": list("aaaabb"), "kind": list("uuvvvv"), "y": [1, 1, 5, 5, 7, 7]}
+    with pytest.warns(UserWarning, match="collinear"):
+        fits = qrscale.rq("y ~ kind", data, by="g")
+    with pytest.warns(UserWarning, match="never seen in .*'b'"):
+        predicted = fits.predict({"g": list("abb"), "kind": list("uuv")})
+    np.testing.assert_allclose(predicted, [1, np.nan, 7])

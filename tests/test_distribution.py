@@ -127,3 +127,10 @@ def test_price_intervals_cover_held_out_diamonds(shared):
     fit = qrscale.rq("log(price) ~ log(carat) + cut + color + clarity", train, [0.05, 0.5, 0.95])
     lower, upper = np.exp(fit.distribution(test).interval(0.9))
     assert 0.88 <= test.price.between(lower, upper).mean() <= 0.92
+
+
+def test_responses_in_another_order_than_the_rows_are_refused():
+    frame = pd.DataFrame({"x": np.arange(20.0), "y": np.arange(20.0) % 7})
+    distribution = qrscale.rq("y ~ x", frame, [0.05, 0.95]).distribution(frame)
+    with pytest.raises(ValueError, match="different indexes"):
+        distribution.coverage(frame.y[::-1])

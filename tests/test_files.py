@@ -111,3 +111,10 @@ def test_letter_case_of_names_is_matched_and_that_of_levels_is_reported(tmp_path
     with pytest.warns(UserWarning, match="'North' and 'north'"):
         fit = qrscale.rq("price ~ shop", path)
     assert fit.response == "price"
+
+
+def test_codes_keep_their_leading_zeros_unless_used_as_numbers(tmp_path):
+    path = tmp_path / "codes.csv"
+    path.write_text("y,month,zip,x,x\n1,01,01,1,a\n2,02,01,2,b\n4,03,1,3,c\n3,10,1,4,d\n")
+    fits = qrscale.rq("y ~ month", path, by="zip")
+    assert (list(fits.keys), fits.names) == (["01", "1"], ("Intercept", "month"))

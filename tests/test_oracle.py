@@ -154,6 +154,13 @@ def test_a_plane_that_fits_every_row_up_to_rounding(method):
     assert failures((5271, 5578, 5752), method=method, backend="numpy") == {}
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_basis_of_nearly_dependent_rows_excuses_no_real_residual(method):
+    seeds = 100_384, 103_169, 104_443, 105_904, 107_112
+    problems = map(generate, seeds)
+    assert not [fault for each in problems for fault in faults_on(each, method=method)]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", METHODS)
 def test_many_small_generated_problems(method):

@@ -130,6 +130,10 @@ def _first_true(runs: jax.Array, ends: jax.Array, *, size: int) -> jax.Array:
     ).sum(-1)
 
 
+def has_one_cpu() -> bool:
+    return [device.platform for device in jax.local_devices()] == ["cpu"]
+
+
 def jax_backend(progress: bool | None) -> Backend:
     device = jax.local_devices()[0]
     if device.platform == "cpu":

@@ -130,13 +130,20 @@ def _on_host(value: Any) -> Any:
     return None if value is None else np.asarray(value)
 
 
-def choose_backend(name: str, numpy_seconds: float, progress: bool | None) -> Backend:
-    """The backend of that name; for "auto", the one to finish first in a new process."""
+def choose_backend(
+    name: str, numpy_seconds: float, many_small: bool, progress: bool | None
+) -> Backend:
+    """The backend of that name; for "auto", the one to finish first in a new process.
+
+    On one CPU, compiling pays only for `many_small` problems: elsewhere BLAS does the work.
+    """
     if name == "numpy" or (name == "auto" and numpy_seconds < COMPILE_SECONDS):
         return Backend(progress)
-    from qrscale.backend.jax_runner import jax_backend
+    from qrscale.backend import jax_runner
 
-    return jax_backend(progress)
+    if name == "auto" and jax_runner.has_one_cpu() and not many_small:
+        return Backend(progress)
+    return jax_runner.jax_backend(progress)
 
 
 def describe_devices() -> str:

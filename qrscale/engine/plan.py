@@ -8,9 +8,11 @@ from qrscale.direct.solver import Solver, numpy_seconds
 from qrscale.problem.options import Options
 from qrscale.problem.sample import Sample, Stream
 from qrscale.screening.newton import least_band
+from qrscale.screening.rounds import LEAST_BANDS
 
 RESULT_COPIES = 3  # of the coefficients, that exist at once
 SQUARE_COPIES = 10  # of a p x p matrix
+NARROW = 12  # columns up to which compiled kernels beat NumPy on a CPU
 WIDE = 128  # columns from which BLAS's threads speed up one problem's matrix products
 
 
@@ -26,6 +28,7 @@ def solver_for(options: Options, members: int, rows: float, columns: int) -> Sol
     require_memory(8 * numbers, f"fitting {members:,} problems of {columns:,} columns")
     sweeping = 1e-9 * rows * (15 + columns / 2)
     seconds = members * (sweeping + numpy_seconds(solved, columns))
-    backend = choose_backend(options.backend, seconds, options.progress)
+    many_small = columns <= NARROW and rows < LEAST_BANDS * least_band(columns)
+    backend = choose_backend(options.backend, seconds, many_small, options.progress)
     backend = replace(backend, threaded_blas=members == 1 and columns >= WIDE)
     return Solver(backend, options.method)

@@ -17,6 +17,8 @@ IQR_PER_SD = 1.34  # of a normal, rounded as quantreg rounds it
 KERNEL_REACH = 37  # in widths; beyond it the Gaussian underflows, which is slow
 # So many rows per column on three neighbouring planes at once are a heap within one group.
 PINNED_PER_COLUMN = 10
+HEAP_SHARE = 0.2  # of the window; a top code that fills two fifths of it halves the errors
+FEW_TIES = 50  # in a short sample so many arise by chance, and count only if they fill half of it
 
 
 def pooled(rows: Rows, h: np.ndarray) -> np.ndarray:
@@ -112,8 +114,8 @@ def heaped_quantiles(rows: Rows) -> np.ndarray:
 
 
 def is_heap(rows: Rows, tied: np.ndarray, h: np.ndarray) -> np.ndarray:
-    """Whether ties, beyond the p rows that any fit passes through, fill half the window."""
-    return tied - rows.p > h * rows.n
+    """Whether ties, beyond the p rows that any fit passes through, fill much of the window."""
+    return tied - rows.p > np.maximum(HEAP_SHARE * 2 * h * rows.n, np.minimum(h * rows.n, FEW_TIES))
 
 
 def gaussian(rows: Rows, h: np.ndarray) -> np.ndarray:

@@ -57,7 +57,9 @@ def read_text(
         raise ValueError("the file is empty")
     encoding = encoding or chardet.detect(head, include_encodings=ENCODINGS)["encoding"]
     if encoding is None:
-        raise ValueError("it is not text; save it as CSV or .parquet, or give its --encoding")
+        raise ValueError(
+            "it is not text; save it as CSV or .parquet (or, if it is, give its --encoding)"
+        )
     encoding = "utf-8" if encoding == "ascii" else encoding  # accents may come after the head
     lines = io.StringIO(head.decode(encoding, "ignore").lstrip("\ufeff"), None).readlines()
     lines = lines[:HEAD_LINES]
@@ -81,12 +83,14 @@ def read_text(
             decimal_point=decimal or decimal_mark(rows[header + 1 :], delimiter),
             null_values=[pad % na for na in MISSING for pad in ("%s", " %s", "%s ", " %s ")],
             strings_can_be_null=True,
+            column_types=dict.fromkeys(codes(names, rows[header + 1 :], formula), pa.string()),
         ),
     )
     if garbled := [field.name for field in table.schema if field.type == pa.binary()]:
         raise ValueError(f"column {garbled[0]!r} is not {encoding} text; give the --encoding")
-    table = pa.table(list(map(tidied_column, table.columns)), names)
+    table = pa.table({str(j): tidied_column(column) for j, column in enumerate(table.columns)})
     frame = table.to_pandas(date_as_object=False, types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    frame.columns = names  # only now, since Arrow confuses columns of one name
     frame.index += header + 2
     frame = frame.dropna(how="all")
     if ends_in_totals(frame):
@@ -126,6 +130,14 @@ def as_spelled(name: str, formula: str, names: list[str]) -> str:
     if len(spellings) != 1 or sum(other.lower() == name.lower() for other in names) > 1:
         return name
     return spellings.pop()
+
+
+def codes(names: list[str], rows: list[list[str]], formula: str) -> set[str]:
+    """Columns such as postal codes, whose leading zeros matter unless they are used as numbers."""
+    outside = re.sub(r"\bC\([^(),]*[),]", "", formula)
+    cells = (pair for row in rows for pair in zip(names, row, strict=False))
+    padded = {name for name, cell in cells if re.fullmatch(r"0\d+", cell)}
+    return {name for name in padded if not mentions(name, outside)}
 
 
 def header_row(rows: list[list[str]], formula: str) -> int:

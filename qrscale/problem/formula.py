@@ -31,6 +31,7 @@ from qrscale.problem.sample import Sample
 
 # Numbers as people write them: 12, -1.5e3, 1,234.5, 1 234,5, $7, (3), 40 %.
 WRITTEN_NUMBER = r"[\s(+\-−$€£]*[.,]?\d[\d.,'\s\xa0\u202f]*(?:[eE][+-]?\d+)?[\s)%$€£]*"
+R_HABITS = re.compile(r"\^|\b(factor|ns)\(")
 NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 # Text with more values is seldom meant as a category, and its dummies would fill the memory.
 MOST_IMPLIED_LEVELS = 1000
@@ -177,7 +178,8 @@ def evaluate(spec: ModelSpec, frame: pd.DataFrame, rows: pd.Index) -> tuple[np.n
         with WARNING_FILTERS, warnings.catch_warnings(action="error", category=DataMismatchWarning):
             matrix = matrix_of(spec, frame)
     except FormulaicError as error:
-        raise ValueError(f"cannot evaluate the formula: {error}") from error
+        hint = " (formulas are Python: x ** 2, C(x), bs(x))" if R_HABITS.search(str(error)) else ""
+        raise ValueError(f"cannot evaluate the formula: {error}{hint}") from error
     except TypeError as error:
         raise ValueError(
             f"the terms {spec.formula} must give numbers; write C(...) around a category"

@@ -86,14 +86,19 @@ def select(table: Any, columns: Sequence[Any], name: str) -> "pd.DataFrame":
 
 def common_index(**values: Any) -> "pd.Index | None":
     """The pandas index of the arguments. Rows pair by position, so two indexes must agree."""
-    indexes = [(name, at) for name, value in values.items() if (at := index_of(value)) is not None]
+    indexes = {name: at for name, value in values.items() if (at := index_of(value)) is not None}
+    require_same_index(**indexes)
+    return next(iter(indexes.values()), None)
+
+
+def require_same_index(**named: "pd.Index") -> None:
+    indexes = list(named.items())
     for name, index in indexes[1:]:
         if not index.equals(indexes[0][1]):
             raise ValueError(
                 f"{name} and {indexes[0][0]} have different indexes; align them, "
                 "or pass arrays to pair their rows by position"
             )
-    return indexes[0][1] if indexes else None
 
 
 # Numbers
@@ -187,6 +192,8 @@ def frame_to_float(frame: "pd.DataFrame", name: str) -> np.ndarray:
 def read_design(X: Any, *, stacked: bool = False) -> tuple[Array, tuple[str, ...]]:
     """The design and its column names. A vector is one column."""
     names: tuple[str, ...] = ()
+    if isinstance(X, str):
+        raise TypeError("X must be an array or a frame; for a formula, use rq(formula, data)")
     if is_frame(X):
         frame = select(X, column_names(X), "X")
         X, names = frame_to_float(frame, "X"), tuple(map(str, frame.columns))
@@ -262,6 +269,8 @@ def read_stack(X: Any, y: Any, weights: Any, weight_type: str) -> Sample:
 
 def read_tau(tau: Any) -> np.ndarray:
     """Quantiles in the caller's order: shape () for a number, else (k,)."""
+    if is_frame(tau):
+        raise TypeError("tau must be a number or a list of numbers; the data come before it")
     levels = to_float(tau, "tau").copy()
     if levels.ndim > 1 or not levels.size:
         raise ValueError(f"tau must be a number or a list of numbers; got shape {levels.shape}")
@@ -357,6 +366,10 @@ class Source:
                 raise ValueError(f"{name}={value!r} names a column, but the fit was given arrays")
             value = select(self.table, [value], "data")[value]
         labels = np.asarray(value)
+        if labels.dtype.kind == "U" and self.table is not None and labels.size != self.n_rows:
+            raise ValueError(
+                f"{name} takes one column name or {self.n_rows} labels, not several names"
+            )
         if labels.shape != (self.n_rows,):
             raise ValueError(
                 f"{name} must have length {self.n_rows}, one value for each row of the data; "

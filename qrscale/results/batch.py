@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MEMBERS_PRINTED = 10
 ROWS_PRINTED = 60
+DEPARTURE = 1e-6  # from a dependence among columns, beside their sizes: more than rounding
 STATISTICS = ("se", "statistic", "pvalue", "lower", "upper")
 
 
@@ -201,8 +202,29 @@ class Groups(Batch):
             raise ValueError(f"new has groups that were not fitted: {listing(list(unseen))}")
         X, by_quantile = self.design(table), self._coef_or_zero().swapaxes(0, 1)
         values = np.column_stack([np.vecdot(X, coef[groups]) for coef in by_quantile])
-        values[keyless] = np.nan
+        undetermined = self._undetermined(X, groups) & ~keyless
+        if undetermined.any():
+            members = self._named(np.unique(groups[undetermined]))
+            message = f"NaN is predicted for values, such as levels, never seen in {members}"
+            warnings.warn(message, stacklevel=2)
+        values[keyless | undetermined] = np.nan
         return self._predictions(values, rearrange)
+
+    def _undetermined(self, X: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """The rows in which a dropped column is not what it always was within their group."""
+        found, kept = np.zeros(len(X), bool), self.kept
+        lacking = np.flatnonzero((~kept.all(axis=1) & ~self.empty)[groups] & (groups >= 0))
+        lacking = lacking[groups[lacking].argsort()]
+        for rows in filter(len, np.split(lacking, np.flatnonzero(np.diff(groups[lacking])) + 1)):
+            group = groups[rows[0]]
+            own, keep = self._own_fields(group)["sample"], kept[group]
+            seen = own.X if own.weights is None else own.X[own.weights > 0]
+            sizes = abs(seen).max(axis=0) + (~seen.any(axis=0))
+            seen, new = seen / sizes, X[rows] / sizes
+            recipe = np.linalg.lstsq(seen[:, keep], seen[:, ~keep])[0]
+            off = abs(new[:, ~keep] - new[:, keep] @ recipe).max(axis=1)
+            found[rows] = off > DEPARTURE * abs(new).max(axis=1)
+        return found
 
     def _key_frame(self) -> "pd.DataFrame":
         return self.keys.to_frame(index=False)

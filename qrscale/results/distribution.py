@@ -27,7 +27,8 @@ class Distribution:
         quantiles: (rows, k) the sorted predictions.
     """
 
-    def __init__(self, tau: Any, quantiles: Any) -> None:
+    def __init__(self, tau: Any, quantiles: Any, index: Any = None) -> None:
+        self._index = index  # of the rows, if they came from pandas
         tau, quantiles = inputs.read_tau(tau).reshape(-1), inputs.to_float(quantiles, "quantiles")
         if quantiles.ndim != 2 or quantiles.shape[1] != len(tau):
             raise ValueError(f"quantiles must have shape (rows, {len(tau)}); got {quantiles.shape}")
@@ -165,6 +166,7 @@ class Distribution:
 
     def _read_points(self, y: Any) -> tuple[np.ndarray, tuple[int, ...]]:
         """y as (1 or rows, m), and the shape of the answer."""
+        self._require_aligned(y, "y")
         y, rows = inputs.to_float(y, "y"), len(self)
         if y.ndim == 1 and rows == 1:
             points, shape = y[None], y.shape
@@ -182,13 +184,20 @@ class Distribution:
             raise ValueError(f"y has NaN at row {known.argmin()}")
         return points, shape
 
+    def _require_aligned(self, values: Any, name: str) -> None:
+        index = inputs.index_of(values)
+        if index is not None and self._index is not None and len(index) == len(self):
+            inputs.require_same_index(new=self._index, **{name: index})
+
     def _read_observed(self, y: Any) -> np.ndarray:
+        self._require_aligned(y, "y")
         y = inputs.read_vector(y, "y", len(self))
         inputs.require_finite(y, "y")
         return y[:, None]
 
     def _mean(self, values: np.ndarray, weights: Any) -> Any:
         if weights is not None:
+            self._require_aligned(weights, "weights")
             weights = inputs.read_vector(weights, "weights", len(self))
             inputs.check_weights(weights, "sampling")
         return np.average(values, axis=0, weights=weights)

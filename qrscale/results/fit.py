@@ -8,7 +8,7 @@ import numpy as np
 
 from qrscale.engine import Solution
 from qrscale.inference.estimate import Estimate
-from qrscale.problem.inputs import Source, listing, require_finite
+from qrscale.problem.inputs import Source, index_of, listing, require_finite
 from qrscale.problem.options import Options
 from qrscale.problem.sample import Chunk, Sample, Stream, weighted_sum, with_columns
 from qrscale.results import printing
@@ -247,7 +247,7 @@ class Fit(Result):
 
         X = self.design(new)
         require_finite(X[:, 0], "new")
-        return Distribution(self.tau.reshape(-1), X @ self._coef_or_zero().T)
+        return Distribution(self.tau.reshape(-1), X @ self._coef_or_zero().T, index_of(new))
 
     def plot(self, columns: Any = None, **options: Any) -> Any:
         """Draw each coefficient across tau. Takes the options of `summary`."""
