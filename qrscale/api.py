@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from qrscale.backend.hosts import together
 from qrscale.engine import Solution, solve_groups, solve_quantiles, solve_sample, solve_stack
 from qrscale.problem import array_stream, inputs
 from qrscale.problem.options import Options, require_choice
@@ -54,15 +55,20 @@ def fit(
             for a sharded JAX array, and for a memory-mapped array or Parquet of over 512 MB.
         distributed: fit the rows of all processes together, each passing its own.
     """
-    options = inputs.read_options((X, y, weights), method, backend, preprocess, tol, progress)
-    levels = inputs.read_tau(tau)
-    if _streams(stream, distributed, lambda: array_stream.is_best_streamed(X), penalty=penalty):
-        rows = array_stream.stream_arrays(X, y, weights, weight_type, distributed, progress)
-        source = inputs.source_of(rows, X, y, weights)
-        return _announced(_fit_stream(rows, source, levels, options))
-    sample = inputs.read_sample(X, y, weights, weight_type)
-    source = inputs.source_of(sample, X, y, weights)
-    return _announced(_fit_sample(sample, source, levels, penalty, options))
+    distributed = distributed or array_stream.spans_processes(X)
+    with together(distributed):
+        options = inputs.read_options((X, y, weights), method, backend, preprocess, tol, progress)
+        levels = inputs.read_tau(tau)
+        if _streams(stream, distributed, lambda: array_stream.is_best_streamed(X), penalty=penalty):
+            sample: Sample | Stream = array_stream.stream_arrays(
+                X, y, weights, weight_type, distributed, progress
+            )
+        else:
+            sample = inputs.read_sample(X, y, weights, weight_type)
+        result = _fit_sample(
+            sample, inputs.source_of(sample, X, y, weights), levels, penalty, options
+        )
+    return _announced(result)
 
 
 def rq(
@@ -93,47 +99,29 @@ def rq(
 
     The other arguments are those of `fit`.
     """
-    from qrscale.problem.formula import number_groups, read_formula, read_keys
+    from qrscale.problem.formula import read_formula
 
-    options = inputs.read_options((weights,), method, backend, preprocess, tol, progress)
-    levels = inputs.read_tau(tau)
-    table = Path(data) if isinstance(data, str | os.PathLike) else inputs.as_table(data, "data")
-    streamed = _streams(
-        stream, distributed, lambda: _is_large_parquet(table), penalty=penalty, by=by
-    )
-    if isinstance(table, Path):
-        from qrscale.problem import files, parquet
+    with together(distributed):
+        options = inputs.read_options((weights,), method, backend, preprocess, tol, progress)
+        levels = inputs.read_tau(tau)
+        data = Path(data) if isinstance(data, str | os.PathLike) else inputs.as_table(data, "data")
+        streamed = _streams(
+            stream, distributed, lambda: _is_large_parquet(data), penalty=penalty, by=by
+        )
+        data = _loaded(data, formula, streamed, distributed)
+        result: Fit | Groups
+        if streamed:
+            from qrscale.problem.formula_stream import stream_formula
 
-        if not (streamed and parquet.is_parquet(table)):
-            if distributed:
-                raise ValueError("distributed=True takes Parquet, or each process's own frame")
-            table = files.read_table(table, formula)
-    if streamed:
-        from qrscale.problem.formula_stream import stream_formula
-
-        found = stream_formula(formula, table, weights, weight_type, distributed, progress)
-        return _announced(_fit_stream(*found, levels, options))
-    if by is None:
-        sample, source = read_formula(formula, table, weights, weight_type)
-        return _announced(_fit_sample(sample, source, levels, penalty, options))
-
-    row_keys = read_keys(by, table)
-    sample, source = read_formula(formula, table, weights, weight_type, row_keys)
-    penalty = inputs.read_penalty(penalty, sample.X)
-    codes, keys = number_groups(row_keys)
-    fitted_codes = source.fitted_rows(codes)
-    sizes = np.bincount(fitted_codes, minlength=len(keys))
-    dropped = np.bincount(codes[codes >= 0], minlength=len(keys)) - sizes
-    bounds = np.append(0, sizes.cumsum())
-    order = np.argsort(fitted_codes, kind="stable")
-    X, y = sample.X.take(order, axis=0), sample.y[order]
-    weights = None if sample.weights is None else sample.weights[order]
-    sample = replace(sample, X=X, y=y, weights=weights)
-    source = replace(source, rows=order if source.rows is None else source.rows[order])
-    solution = solve_groups(X, y, weights, bounds, levels.reshape(-1), options, penalty)
-    return _announced(
-        Groups(solution, levels[()], sample, source, options, penalty, keys, bounds, dropped)
-    )
+            found = stream_formula(formula, data, weights, weight_type, distributed, progress)
+            result = _fit_sample(*found, levels, None, options)
+        elif by is None:
+            result = _fit_sample(
+                *read_formula(formula, data, weights, weight_type), levels, penalty, options
+            )
+        else:
+            result = _fit_groups(formula, data, weights, weight_type, by, levels, penalty, options)
+    return _announced(result)
 
 
 def fit_batch(
@@ -228,13 +216,54 @@ def _is_large_parquet(data: Any) -> bool:
     return parquet.is_parquet(data) and formula_stream.is_best_streamed(data)
 
 
-def _fit_stream(rows: Stream, source: inputs.Source, tau: np.ndarray, options: Options) -> Fit:
-    return Fit(solve_sample(rows, tau.reshape(-1), options), tau[()], rows, source, options, None)
+def _loaded(data: Any, formula: str, streamed: bool, distributed: bool) -> Any:
+    """A frame in place of a path, except that of Parquet which is to be streamed."""
+    if not isinstance(data, Path):
+        return data
+    from qrscale.problem import files, parquet
+
+    if streamed and parquet.is_parquet(data):
+        return data
+    if distributed:
+        raise ValueError("distributed=True takes Parquet, or each process's own frame")
+    return files.read_table(data, formula)
+
+
+def _fit_groups(
+    formula: str,
+    table: Any,
+    weights: Any,
+    weight_type: str,
+    by: Any,
+    levels: np.ndarray,
+    penalty: Any,
+    options: Options,
+) -> Groups:
+    from qrscale.problem.formula import number_groups, read_formula, read_keys
+
+    row_keys = read_keys(by, table)
+    sample, source = read_formula(formula, table, weights, weight_type, row_keys)
+    penalty = inputs.read_penalty(penalty, sample.X)
+    codes, keys = number_groups(row_keys)
+    fitted_codes = source.fitted_rows(codes)
+    sizes = np.bincount(fitted_codes, minlength=len(keys))
+    dropped = np.bincount(codes[codes >= 0], minlength=len(keys)) - sizes
+    bounds = np.append(0, sizes.cumsum())
+    order = np.argsort(fitted_codes, kind="stable")
+    X, y = sample.X.take(order, axis=0), sample.y[order]
+    weights = None if sample.weights is None else sample.weights[order]
+    sample = replace(sample, X=X, y=y, weights=weights)
+    source = replace(source, rows=order if source.rows is None else source.rows[order])
+    solution = solve_groups(X, y, weights, bounds, levels.reshape(-1), options, penalty)
+    return Groups(solution, levels[()], sample, source, options, penalty, keys, bounds, dropped)
 
 
 def _fit_sample(
-    sample: Sample, source: inputs.Source, tau: np.ndarray, penalty: Any, options: Options
+    sample: Sample | Stream, source: inputs.Source, tau: np.ndarray, penalty: Any, options: Options
 ) -> Fit:
+    if isinstance(sample, Stream):
+        solution = solve_sample(sample, tau.reshape(-1), options)
+        return Fit(solution, tau[()], sample, source, options, None)
     penalty = inputs.read_penalty(penalty, sample.X)
     with inputs.naming_non_finite(sample):
         solution = solve_quantiles(

@@ -167,8 +167,9 @@ def fit(
     from qrscale.problem.files import read_table
     from qrscale.results import export
 
-    if plot or "cluster" in inference or inference.get("se") in ("iid", "rank"):
-        options.setdefault("stream", False)  # these need all rows in memory
+    in_memory = plot or "cluster" in inference or inference.get("se") in ("iid", "rank")
+    if in_memory and options.setdefault("stream", False):
+        raise click.UsageError("--plot, --cluster, --se iid and --se rank need --no-stream")
     data = read_table(file, formula, **reading) if reading else file
     new = None if predict is None else read_table(predict, formula, **reading)
     result: Any = rq(formula, data, **options)

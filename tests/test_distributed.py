@@ -77,6 +77,7 @@ def test_four_devices():
     fit = qrscale.fit(sharded(X), sharded(y), tau)
     assert len(fit.sample.pieces) == 4
     check(fit)
+    check(qrscale.fit(sharded(X), sharded(y), tau, stream=False, backend="numpy"))
     stack = X.reshape(50, 800, 4, order="F"), y.reshape(50, 800, order="F")
     check(qrscale.fit_batch(*stack, backend="jax"), qrscale.fit_batch(*stack))
     """
@@ -101,6 +102,9 @@ def test_two_processes_with_unequal_shards_sorted_by_y(address, tmp_path):
 
     with pytest.raises(ValueError, match="same quantiles"):
         qrscale.fit(X[mine], y[mine], 0.4 + me / 10, distributed=True)
+    with pytest.raises((ValueError, RuntimeError), match="strictly between"):
+        qrscale.fit(X[mine], y[mine], 0.5 + me, distributed=True)
+    check(qrscale.fit(X[mine], y[mine], tau, distributed=True))
     y[5_000] = np.nan
     with pytest.raises((ValueError, RuntimeError), match="y, at row 2000"):
         qrscale.fit(X[mine], y[mine], distributed=True)

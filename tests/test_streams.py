@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars
 import pytest
 
 import qrscale
@@ -148,3 +149,31 @@ def test_the_command_streams_a_folder(tmp_path, capsys):
         main(["fit", folder, "y ~ x + z", "--tau=0.3,0.6", "--se=auto", choice])
         printed.append(capsys.readouterr().out)
     assert printed[0] == printed[1] != ""
+
+
+@pytest.mark.parametrize("writer", ["pandas index", "pandas hive", "polars hive", "mixed files"])
+@pytest.mark.parametrize("stream", [True, False])
+def test_parquet_as_tools_write_it(tmp_path, writer, stream):
+    frame, path = make_frame(3_000)[["y", "z", "x", "shop"]], tmp_path / "data"
+    if writer == "pandas index":
+        frame.sample(frac=1, random_state=0).rename_axis("id").to_parquet(
+            path := path.with_suffix(".pq")
+        )
+    elif writer == "pandas hive":
+        frame.to_parquet(path, partition_cols=["shop"])
+    elif writer == "polars hive":
+        polars.from_pandas(frame).write_parquet(path, partition_by="shop")
+    else:
+        path.mkdir()
+        frame[:900].sample(frac=1, random_state=0).to_parquet(path / "1.parquet")
+        frame[900:].astype({"shop": "category"}).to_parquet(path / "2.parquet")
+    fit, expected = qrscale.rq("y ~ .", path, stream=stream), qrscale.rq("y ~ .", frame)
+    assert fit.names == expected.names
+    assert fit.objective == pytest.approx(expected.objective, rel=1e-12)
+
+
+def test_an_infinite_value_is_named_by_its_file_and_row(tmp_path):
+    frame = make_frame()
+    frame.loc[20_007, "x"] = np.inf
+    with pytest.raises(ValueError, match=r"'x'.* at row 20000 of .*part1\.parquet"):
+        qrscale.rq(FORMULA, write_folder(frame, tmp_path / "data"), stream=True)

@@ -2,12 +2,14 @@
 
 import hashlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
 from qrscale.backend.tally import Tally
 
+KNOWN = "Every process has left this call."
 LEAST_MESSAGE = 2**10  # bytes; sizes are rounded up, since each new one is compiled for
 
 
@@ -20,20 +22,39 @@ def position() -> tuple[int, int]:
     return jax.process_index(), jax.process_count()
 
 
-def gathered(compute: Callable[[], Tally], distributed: bool) -> list[Tally]:
-    """Every process's result. If one of them raises, all do, so that none is left waiting."""
-    if not distributed:
-        return [compute()]
+@contextmanager
+def _announcing() -> Iterator[None]:
+    """Tell the others of an error, once, in place of the exchange that they are waiting for."""
     position()
     try:
-        mine = (np.array(""), *compute())
+        yield
     except Exception as error:
-        _exchange((np.array(f"{type(error).__name__}: {error}"),))
+        if not isinstance(error, ConnectionError) and KNOWN not in getattr(error, "__notes__", ()):
+            _exchange((np.array(f"{type(error).__name__}: {error}"),))
+            error.add_note(KNOWN)
         raise
+
+
+@contextmanager
+def together(distributed: bool) -> Iterator[None]:
+    """If one process raises in this block, all do, and so their later calls stay in step."""
+    with _announcing() if distributed else nullcontext():
+        yield
+    gathered(tuple, distributed)
+
+
+def gathered(compute: Callable[[], Tally], distributed: bool) -> list[Tally]:
+    """Every process's result. If one of them raises, all do."""
+    if not distributed:
+        return [compute()]
+    with _announcing():
+        mine = (np.array(""), *compute())
     results = _exchange(mine)
     for process, (failure, *_) in enumerate(results):
         if failure.item():
-            raise RuntimeError(f"process {process} failed with {failure.item()}")
+            error = RuntimeError(f"process {process} failed with {failure.item()}")
+            error.add_note(KNOWN)
+            raise error
     return [result[1:] for result in results]
 
 

@@ -101,8 +101,7 @@ class AcceleratorBackend(JaxBackend):
     """Keeps the design on the device, and brings back only what is small."""
 
     def place(self, array: Array) -> Array:
-        spread = isinstance(array, jax.Array) and len(array.devices()) > 1
-        return jnp.asarray(np.asarray(array) if spread else array)
+        return jnp.asarray(array)
 
     def fetch(self, array: Array, rows: np.ndarray) -> np.ndarray:
         filled = np.pad(rows, (0, self.padded(max(len(rows), 2**10), steps=1) - len(rows)))

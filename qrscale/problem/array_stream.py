@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend import namespace
-from qrscale.backend.hosts import gathered, require_same
+from qrscale.backend.hosts import require_same
 from qrscale.backend.tally import Tally
 from qrscale.problem import census, inputs
+from qrscale.problem.inputs import is_sharded
 from qrscale.problem.sample import Chunk, Stream
 
 
@@ -23,8 +24,8 @@ class Span(NamedTuple):
     w: Any
 
 
-def is_sharded(X: Any) -> bool:
-    return inputs.is_jax(X) and not X.is_fully_replicated
+def spans_processes(X: Any) -> bool:
+    return is_sharded(X) and not X.is_fully_addressable
 
 
 def is_best_streamed(X: Any) -> bool:
@@ -34,17 +35,8 @@ def is_best_streamed(X: Any) -> bool:
 def stream_arrays(
     X: Any, y: Any, weights: Any, weight_type: str, distributed: bool, progress: bool | None
 ) -> Stream:
-    distributed = distributed or (is_sharded(X) and not X.is_fully_addressable)
-    spans: list[Span] = []
-    names: list[str] = []
-
-    def cut() -> Tally:
-        design, columns = _design(X)
-        names.extend(columns)
-        spans.extend(_spans(design, y, weights))
-        return ()
-
-    gathered(cut, distributed)
+    X, names = _design(X)
+    spans = list(_spans(X, y, weights))
     require_same("columns and kind of weights", (names, weight_type, weights is None), distributed)
     rate = census.probe_rate(sum(len(span.rows) for span in spans), distributed)
 
@@ -64,7 +56,7 @@ def stream_arrays(
     mean_weight = None if weights is None else found.mean_weight
     if weights is None:
         probe = probe._replace(w=None)
-    return Stream(pieces, found.n_rows, mean_weight, probe, tuple(names), weight_type, distributed)
+    return Stream(pieces, found.n_rows, mean_weight, probe, names, weight_type, distributed)
 
 
 def _design(X: Any) -> tuple[Any, tuple[str, ...]]:
@@ -112,7 +104,7 @@ def _in_float64(X: Any) -> AbstractContextManager[Any]:
     return jax.enable_x64(True)
 
 
-def _check(span: Span, names: list[str], weight_type: str) -> None:
+def _check(span: Span, names: tuple[str, ...], weight_type: str) -> None:
     with _in_float64(span.X):
         if not namespace(span.X).isfinite(span.X).all():
             inputs.require_finite(span.X, "X", columns=names, rows=span.rows)

@@ -23,6 +23,7 @@ from qrscale.problem.formula import Model, parse, read_formula, usage_of
 from qrscale.problem.inputs import Source, check_each_weight, select, to_float
 from qrscale.problem.sample import Chunk, Stream
 
+ORIGIN = "\0origin"  # a column of the probe that says where each row is from, for messages
 MOST_LEVELS = 10_000  # a column with more values is no category
 
 
@@ -89,31 +90,41 @@ def stream_formula(
     if not isinstance(weights, str | None):
         raise ValueError("weights must be a column name when the rows are streamed")
     schema, groups = _own_groups(data, distributed)
-    sides = parse(formula, [name for name in schema.names if name != weights])
-    usages = [usage_of(side, schema.names) for side in sides]
-    columns = sorted({*usages[0].columns, *usages[1].columns, *filter(None, [weights])})
-    select(pd.DataFrame(columns=schema.names), columns, "data")
+    available = parquet.columns_of(schema)
+    usages = [
+        usage_of(side, available) for side in parse(formula, [n for n in available if n != weights])
+    ]
+    used = {*usages[0].columns, *usages[1].columns, *filter(None, [weights])}
+    select(pd.DataFrame(columns=available), sorted(used), "data")
+    columns = [name for name in available if name in used]  # in the order that "." gives them
     require_same("formula and weights", (formula, weights, weight_type), distributed)
     reader, declared = Reader(columns, weights, weight_type), usages[1].declared
     rate = census.probe_rate(sum(len(group.rows) for group in groups), distributed)
 
     def tallies(number: int) -> Iterator[Tally]:
+        place = groups[number].place
         for batch, rows, w, dropped in reader.usable(
             groups[number], census.chunk_rows(len(columns))
         ):
             some = census.drawn(len(batch), rate, number + int(rows[:1].to_numpy().sum()))
             sums = np.array([len(batch), 0 if w is None else w.sum(), dropped])
-            yield sums, *_packed(batch.take(some)), *_packed(_witnesses(batch, declared))
+            kept = (
+                batch.take(at).append_column(
+                    ORIGIN, pa.array([f"{row} of {place}" for row in rows[at]], pa.string())
+                )
+                for at in (some, _witnesses(batch, declared))
+            )
+            yield sums, *(part for rows in kept for part in _packed(rows))
 
     pieces = [partial(tallies, number) for number in range(len(groups))]
     found = census.Census(pieces, distributed, progress)
     random, witnesses = _unpacked(*found.kept[:2]), _unpacked(*found.kept[2:])
     if len(random) < found.n_rows:
         random = pa.concat_tables(
-            [random, _witnesses(witnesses, declared)], promote_options="permissive"
+            [random, witnesses.take(_witnesses(witnesses.drop_columns(ORIGIN), declared))],
+            promote_options="permissive",
         )
-    frame = random.to_pandas(ignore_metadata=True)
-    frame.index = pd.Index(["?"] * len(frame))  # these are not the numbers of the file's rows
+    frame = random.to_pandas(ignore_metadata=True).set_index(ORIGIN)
     probe, source = read_formula(formula, frame, weights, weight_type)
     assert source.model is not None
     _require_rowwise(source.model, frame, (probe.X, probe.y))
@@ -145,7 +156,7 @@ def _own_groups(data: Any, distributed: bool) -> tuple[pa.Schema, Sequence[Any]]
     return schema, groups[own * len(groups) // processes : (own + 1) * len(groups) // processes]
 
 
-def _witnesses(rows: Any, declared: frozenset[str]) -> Any:
+def _witnesses(rows: Any, declared: frozenset[str]) -> np.ndarray:
     """The first row with each value of a category, and those with each number's extremes."""
     found = [np.zeros(0, int)]
     for name in rows.column_names if len(rows) else ():
@@ -156,7 +167,7 @@ def _witnesses(rows: Any, declared: frozenset[str]) -> Any:
             found.append(np.array([values.argmin(), values.argmax()]))
         if not number or name in declared:
             found.append(np.flatnonzero(~column.to_pandas().duplicated())[:MOST_LEVELS])
-    return rows.take(np.unique(np.concatenate(found)))
+    return np.unique(np.concatenate(found))
 
 
 def _packed(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:

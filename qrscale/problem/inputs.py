@@ -109,6 +109,10 @@ def is_jax(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.Array)
 
 
+def is_sharded(value: Any) -> bool:
+    return is_jax(value) and not value.is_fully_replicated
+
+
 def place(position: Sequence[Any], name: str, columns: Sequence[str] = (), rows: Any = None) -> str:
     """Words for one entry of an argument. `rows` labels the rows, `columns` the last axis."""
     position = [int(i) for i in position]
@@ -197,7 +201,7 @@ def read_design(X: Any, *, stacked: bool = False) -> tuple[Array, tuple[str, ...
     if is_frame(X):
         frame = select(X, column_names(X), "X")
         X, names = frame_to_float(frame, "X"), tuple(map(str, frame.columns))
-    elif not (is_jax(X) and X.dtype == np.float64 and X.ndim > 1):
+    elif not (is_jax(X) and X.dtype == np.float64 and X.ndim > 1 and len(X.devices()) == 1):
         X = to_float(X, "X")
     if X.ndim == 1:
         X = X[:, None]
