@@ -161,6 +161,10 @@ def test_a_basis_of_nearly_dependent_rows_excuses_no_real_residual(method):
     assert not [fault for each in problems for fault in faults_on(each, method=method)]
 
 
+def test_ties_stay_ordered_when_a_solver_all_but_reaches_a_perfect_fit():
+    assert faults_on(generate(224_588), method="irls") == []
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", METHODS)
 def test_many_small_generated_problems(method):

@@ -21,6 +21,7 @@ TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
 AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
 MAX_ROUNDS = 60
+LEAST_SCALE = 1e-200  # of residuals, so that the infinitesimals that order ties do not underflow
 UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
 
 
@@ -73,7 +74,7 @@ def finish(frames: Frames, guess: Guess, shares: Array | None) -> Proof:
     box = Box(*white.dual_bounds(), lengths)
     sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
-    scale = white.typical(resid)
+    scale = xp.maximum(white.typical(resid), LEAST_SCALE)
     basis, full_rank = nearest_vertex(white, resid, lengths)
     margin = AT_BOUND * white.w
     dual = xp.where(guess.dual > box.low + margin, guess.dual, box.low)
