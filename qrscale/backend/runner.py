@@ -29,7 +29,7 @@ class Backend:
     threaded_blas: bool = False  # for one wide problem, which our own threads cannot share
     # Sizes, in numbers, that keep a kernel's arrays in cache.
     block_size: int = 2**18
-    slice_size: int = 2**19
+    slice_size: int = 2**20
     band_size: int = 2**22  # weights of resamples that are held at once
     members_at_once: int = 128  # that share a pass over the rows
     swept_per_solved: int = 250  # rows that can be swept in the time that solving one takes

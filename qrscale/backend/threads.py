@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -18,6 +18,12 @@ MAX_THREADS = 8  # beyond this, threads mostly wait for the interpreter lock
 def thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MAX_THREADS)
+
+
+@cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """Lasting threads, since a new one takes milliseconds to get a core. A fork needs its own."""
+    return ThreadPoolExecutor(MAX_THREADS - 1, "qrscale")
 
 
 @cache
@@ -59,7 +65,7 @@ def map_threads(
     scope: Callable[[], AbstractContextManager[Any]],
     watch: Callable[[Iterator[int]], Iterator[int]],
 ) -> list[Result]:
-    """`work` on each item, by new threads in `scope` and by this one, which reports to `watch`."""
+    """`work` on each item, by other threads in `scope` and by this one, which reports to `watch`."""
     results: list[Any] = [None] * len(items)
     waiting, helpers = iter(range(len(items))), min(len(items), thread_count()) - 1
 
@@ -77,9 +83,13 @@ def map_threads(
     if helpers < 1:
         drain(watch(waiting))
         return results
-    with serial_blas(), ThreadPoolExecutor(helpers) as pool:
-        shares = [pool.submit(assist) for _ in range(helpers)]
-        drain(watch(waiting))
-        for share in shares:
-            share.result()
+    with serial_blas():
+        shares = [_pool(os.getpid()).submit(assist) for _ in range(helpers)]
+        try:
+            drain(watch(waiting))
+        finally:  # a share that never started, as when the pool is busy, has nothing left to do
+            started = [share for share in shares if not share.cancel()]
+            wait(started)
+    for share in started:
+        share.result()
     return results
