@@ -80,7 +80,7 @@ solvers <- list(
     model <- fitted_model(task, data)
     ungraded(function() rearrange(predict(model, data, type = "Qhat", stepfun = TRUE)))
   },
-  "quantreg process" = function(task) ungraded(function() rq.fit.br(task$X, task$y, -1)),
+  "quantreg process" = function(task) ungraded(function() rq(task$y ~ task$X - 1, tau = -1)),
   "quantreg command" = function(task) {
     write.csv(frame(task), "peer.csv", row.names = FALSE)
     script <- sprintf("quantreg::rq(y ~ ., %g, read.csv('peer.csv'), method = 'pfn')", task$tau)

@@ -32,6 +32,7 @@ METHODS: dict[str, Callable[[Batch, Array | None], Guess]] = {
     "irls": reweighted_least_squares,
     "simplex": no_guess,
 }
+WITH_DUALS = ("ipm", "smoothing")  # the methods whose duals are nearly feasible when they stop
 
 
 class Task(NamedTuple):
@@ -78,7 +79,7 @@ def solve(task: Task, *, method: str) -> Solution:
     else:
         shares, losses = task.tol[:, None] * real, white.losses(white.y)
         guess = METHODS[method](white, TOLERANCE_SHARE * total(shares * losses) / total(losses))
-        proof = _finish_within(frames, start, guess, shares)
+        proof = _finish_within(frames, start, guess, shares, method in WITH_DUALS)
     loss, exact, gap = (
         total(white.losses(proof.resid) * real),
         proof.exact,
@@ -93,7 +94,9 @@ def solve(task: Task, *, method: str) -> Solution:
     return Solution(proof.coef, *(field[:, 0] for field in (loss, *flags)))
 
 
-def _finish_within(frames: Frames, start: Array, guess: Guess, shares: Array) -> Proof:
+def _finish_within(
+    frames: Frames, start: Array, guess: Guess, shares: Array, has_dual: bool
+) -> Proof:
     """Keep each guess whose gap is proven small enough, and pivot the others until theirs is."""
     white, xp = frames.white, frames.white.xp
 
@@ -104,7 +107,8 @@ def _finish_within(frames: Frames, start: Array, guess: Guess, shares: Array) ->
 
     coef = start + apply(frames.whitener, guess.coef)
     resid = frames.raw.y - frames.raw.fitted(coef)
-    (gap, enough), no = proven_gap(white, resid, shares), xp.zeros(white.tau.shape, bool)
+    gap, enough = proven_gap(white, resid, shares, guess.dual if has_dual else None)
+    no = xp.zeros(white.tau.shape, bool)
     early = Proof(coef, resid, gap, no, no)
     later = only_if(xp, ~enough.all(), pivot_on, early)
     return Proof(*(xp.where(enough, *pair) for pair in zip(early, later, strict=True)))

@@ -11,6 +11,7 @@ from qrscale.backend.memory import require_memory
 from qrscale.direct import kernel
 from qrscale.direct.kernel import Solution, Task
 
+SIMPLEX_ROWS = 1000  # up to which a line takes fewer pivots than the interior point takes steps
 DESIGN_COPIES = 4  # that a solver holds
 VECTORS = 24  # beside them
 
@@ -63,7 +64,9 @@ class Solver:
     method: str
 
     def solve(self, task: TaskOf, sizes: np.ndarray, columns: int) -> Solution:
-        method = "ipm" if self.method == "auto" else self.method
+        method = self.method
+        if method == "auto":
+            method = "simplex" if columns <= 2 and sizes.sum() <= SIMPLEX_ROWS else "ipm"
         return Solution(*self._map(kernel.solve, method, task, sizes, columns))
 
     def approximate(self, task: TaskOf, sizes: np.ndarray, columns: int) -> np.ndarray:
