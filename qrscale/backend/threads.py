@@ -65,7 +65,7 @@ def map_threads(
     scope: Callable[[], AbstractContextManager[Any]],
     watch: Callable[[Iterator[int]], Iterator[int]],
 ) -> list[Result]:
-    """`work` on each item, by other threads in `scope` and by this one, which reports to `watch`."""
+    """`work` on each item, by other threads in `scope` and by this one, under `watch`."""
     results: list[Any] = [None] * len(items)
     waiting, helpers = iter(range(len(items))), min(len(items), thread_count()) - 1
 

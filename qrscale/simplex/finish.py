@@ -110,7 +110,7 @@ def _check(setting: Setting, basis: Array, dual: Array) -> Checked:
         coef = coef + apply(whitener, apply(inverse, y - apply(rows, coef)))
     resid = raw.y - raw.fitted(coef)
     rounding = TIE_ROUNDINGS * EPS * (sizes.y + sizes.fitted(abs(coef)))
-    # The rounding of the basis rows tilts the whole plane, the more so the closer together they are.
+    # The rounding of the basis rows tilts the whole plane, the more so the closer they lie.
     edges, unsure = (inverse**2).sum(-2), pick(rounding, basis) ** 2
     tilt = xp.sqrt(total(edges * unsure))
     steady = xp.minimum(tilt, xp.sqrt(total(unsure)) / basis.shape[-1])
