@@ -67,7 +67,7 @@ def test_the_finish_needs_no_pivots_after_smoothing(monkeypatch, kind, preproces
 )
 def test_each_method_nears_the_minimum_without_the_finish(method, accuracy, backend):
     X, y, w = simulated("weights")
-    batch, runner = as_batch(X, y, w), choose_backend(backend, 0, False)
+    batch, runner = as_batch(X, y, w), choose_backend(backend, 0, False, False)
     with runner.scope():
         coef = runner.to_host(runner.run(method, batch, None)).coef
     loss = batch.losses(y - coef @ X.T).sum(1)
