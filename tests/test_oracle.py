@@ -156,7 +156,7 @@ def test_a_plane_that_fits_every_row_up_to_rounding(method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_basis_of_nearly_dependent_rows_excuses_no_real_residual(method):
-    seeds = 100_384, 103_169, 104_443, 105_904, 107_112
+    seeds = 100_384, 103_169, 104_443, 105_904, 107_112, 261_777
     problems = map(generate, seeds)
     assert not [fault for each in problems for fault in faults_on(each, method=method)]
 

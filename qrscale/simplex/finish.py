@@ -9,6 +9,7 @@ from qrscale.simplex.bound import proven_gap
 from qrscale.simplex.crossover import nearest_vertex
 from qrscale.simplex.pivot import (
     INFINITESIMAL,
+    PARALLEL,
     Box,
     Prices,
     Vertex,
@@ -20,6 +21,7 @@ from qrscale.simplex.pivot import (
 TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
 AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
+WIDEST_PARALLEL = 1e-4  # an angle at which rows must still count, however blurred
 MAX_ROUNDS = 60
 LEAST_SCALE = 1e-200  # of residuals, so that the infinitesimals that order ties do not underflow
 UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
@@ -71,8 +73,10 @@ def finish(frames: Frames, guess: Guess, shares: Array | None) -> Proof:
     """
     white, xp = frames.white, frames.white.xp
     lengths = xp.sqrt((white.columns**2).sum(-2))
-    box = Box(*white.dual_bounds(), lengths)
     sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
+    # Whitening rounds each row, and the more so the nearer the columns are to collinear.
+    blur = EPS * largest(apply(abs(frames.whitener).mT, sizes.columns.mean(-1)))
+    box = Box(*white.dual_bounds(), lengths, xp.clip(blur, PARALLEL, WIDEST_PARALLEL))
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
     scale = xp.maximum(white.typical(resid), LEAST_SCALE)
     basis, full_rank = nearest_vertex(white, resid, lengths)
@@ -84,10 +88,8 @@ def finish(frames: Frames, guess: Guess, shares: Array | None) -> Proof:
     coef, resid = checked.coef, checked.resid
     gap = total(white.losses(resid) - checked.vertex.dual * resid)
     exact = checked.sound & (checked.prices.excess <= checked.prices.rounding).all(-1)[:, None]
-    # Whitening rounds each row, and the more so the nearer the columns are to collinear.
-    inflation = largest(apply(abs(frames.whitener).mT, sizes.columns.mean(-1)))
     duals = 2 * xp.sqrt(total((checked.vertex.dual / (white.w + TINY)) ** 2))
-    flat = xp.maximum(UNIQUE_MARGIN, EPS * inflation * duals) * white.w
+    flat = xp.maximum(UNIQUE_MARGIN, blur * duals) * white.w
     unique = _is_unique(white, box, checked, exact, flat, scale)
     return Proof(coef, resid, gap, exact, unique)
 
@@ -159,7 +161,9 @@ def _is_unique(
     doubtful = exact & ~clear
 
     def stays() -> Array:
-        narrow = Box(box.low + flat * checked.tied, box.high - flat * checked.tied, box.lengths)
+        narrow = box._replace(
+            low=box.low + flat * checked.tied, high=box.high - flat * checked.tied
+        )
         vertex = checked.vertex._replace(dual=xp.clip(checked.vertex.dual, *narrow[:2]))
         real = INFINITESIMAL**0.5 * scale
         start, limit = (vertex, price(white, narrow, vertex)), MAX_ROUNDS * basis.shape[-1]
