@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qrscale.backend.primitives import EPS
 from qrscale.direct import Solution, Solver
 from qrscale.direct.kernel import store
 from qrscale.screening.band import gather_band, solve_band
@@ -16,6 +17,9 @@ from qrscale.screening.zones import Gauge, Zones
 
 WIDEST_BAND = 0.4  # a band with a larger share of the rows saves nothing
 WIDENING = 3
+# Sums over nearly collinear columns are rounded. They can stand for the outer rows only while
+# that is this small beside the share of rows in the tail.
+TAIL_BLUR = 1e-4
 # Screening costs more than it saves on fewer rows than this many least bands, or than this
 # number over all the members.
 LEAST_BANDS = 8
@@ -48,6 +52,9 @@ def solve_table(
     if not (preprocess and worth_screening(table.n, table.rank, count)):
         return solve_whole(table, members, solver, tol, None if start is None else start.coef)
     gauge = Gauge(table)
+    blur = EPS * (gauge.column_sizes @ abs(table.whitener)).max()
+    if blur > TAIL_BLUR * np.minimum(members.tau, 1 - members.tau).min():
+        return solve_whole(table, members, solver, tol, None if start is None else start.coef)
     parts: list[Solution] = []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
         if parts:
