@@ -31,6 +31,11 @@ def listing(items: Sequence[Any], show: Callable[[Any], str] = repr) -> str:
     return ", ".join(map(show, items[:NAMES_LISTED])) + (f" and {more:,} more" if more > 0 else "")
 
 
+def is_loaded_type(value: Any, module: str, *names: str) -> bool:
+    """`isinstance` without importing the module, which another thread may be halfway through."""
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
+
+
 # Frames
 
 
@@ -39,8 +44,7 @@ def is_frame(value: Any) -> bool:
 
 
 def index_of(value: Any) -> "pd.Index | None":
-    pandas = sys.modules.get("pandas")
-    return value.index if pandas and isinstance(value, pandas.Series | pandas.DataFrame) else None
+    return value.index if is_loaded_type(value, "pandas", "Series", "DataFrame") else None
 
 
 def column_names(table: Any) -> list[Any]:
@@ -105,8 +109,7 @@ def require_same_index(**named: "pd.Index") -> None:
 
 
 def is_jax(value: Any) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array)
+    return is_loaded_type(value, "jax", "Array")
 
 
 def is_sharded(value: Any) -> bool:
