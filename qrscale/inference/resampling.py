@@ -161,9 +161,10 @@ class Refits:
         uniform = np.stack([random.random(n) for random in self.scheme.streams(draws)])
         coef = []
         for t, (tau, centre, zero) in enumerate(zip(*self.planes, strict=True)):
-            resid = sample.y - X @ centre
+            fitted = X @ centre
+            resid = sample.y - fitted
             sizes = 2 * wild_sizes(resid * (abs(resid) > zero), leverage, tau)
-            y = X @ centre + ((uniform >= tau) - tau) * sizes
+            y = fitted + ((uniform >= tau) - tau) * sizes
             moves = np.full(len(draws), np.sqrt(X.size * tau * (1 - tau)))
             coef.append(self._solve_variants(self.planes.take([t]), X, y, w, None, moves))
         return np.stack(coef, axis=1)

@@ -49,11 +49,8 @@ def solve_table(
     start: Start | None = None,
 ) -> Solution:
     count = len(members.tau)
-    if not (preprocess and worth_screening(table.n, table.rank, count)):
-        return solve_whole(table, members, solver, tol, None if start is None else start.coef)
-    gauge = Gauge(table)
-    blur = EPS * (gauge.column_sizes @ abs(table.whitener)).max()
-    if blur > TAIL_BLUR * np.minimum(members.tau, 1 - members.tau).min():
+    gauge = Gauge(table) if preprocess and worth_screening(table.n, table.rank, count) else None
+    if gauge is None or _is_too_blurred(gauge, members.tau):
         return solve_whole(table, members, solver, tol, None if start is None else start.coef)
     parts: list[Solution] = []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
@@ -61,6 +58,11 @@ def solve_table(
             table.forget_marks()
         parts.append(_screen(gauge, members.take(some), solver, tol, start and start.take(some)))
     return Solution(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _is_too_blurred(gauge: Gauge, tau: np.ndarray) -> bool:
+    blur = EPS * (gauge.column_sizes @ abs(gauge.table.whitener)).max()
+    return blur > TAIL_BLUR * np.minimum(tau, 1 - tau).min()
 
 
 def _screen(
