@@ -12,8 +12,10 @@ import numpy as np
 from qrscale.backend.hosts import together
 from qrscale.engine import Solution, solve_groups, solve_quantiles, solve_sample, solve_stack
 from qrscale.problem import array_stream, inputs
+from qrscale.problem.frames import as_table
 from qrscale.problem.options import Options, require_choice
 from qrscale.problem.sample import Sample, Stream
+from qrscale.problem.source import Source, source_of
 from qrscale.results.batch import Groups, LassoPath, Stack
 from qrscale.results.fit import Fit, Result
 
@@ -65,9 +67,7 @@ def fit(
             )
         else:
             sample = inputs.read_sample(X, y, weights, weight_type)
-        result = _fit_sample(
-            sample, inputs.source_of(sample, X, y, weights), levels, penalty, options
-        )
+        result = _fit_sample(sample, source_of(sample, X, y, weights), levels, penalty, options)
     return _announced(result)
 
 
@@ -104,7 +104,7 @@ def rq(
     with together(distributed):
         options = inputs.read_options((weights,), method, backend, preprocess, tol, progress)
         levels = inputs.read_tau(tau)
-        data = Path(data) if isinstance(data, str | os.PathLike) else inputs.as_table(data, "data")
+        data = Path(data) if isinstance(data, str | os.PathLike) else as_table(data, "data")
         streamed = _streams(
             stream, distributed, lambda: _is_large_parquet(data), penalty=penalty, by=by
         )
@@ -150,7 +150,7 @@ def fit_batch(
     options = inputs.read_options((X, y, weights), method, backend, preprocess, tol, progress)
     levels = inputs.read_tau(tau)
     stack = inputs.read_stack(X, y, weights, weight_type)
-    source = inputs.source_of(stack, X)
+    source = source_of(stack, X)
     penalty = inputs.read_penalty(penalty, stack.X)
     with inputs.naming_non_finite(stack):
         solution = solve_stack(
@@ -183,7 +183,7 @@ def lasso_path(
     options = inputs.read_options((X, y, weights), method, backend, preprocess, tol, progress)
     levels = inputs.read_tau(tau)
     sample = inputs.read_sample(X, y, weights)
-    source = inputs.source_of(sample, X, y, weights)
+    source = source_of(sample, X, y, weights)
     given, path = inputs.read_penalties(penalties, sample.X)
     m, k = len(path), levels.size
     with inputs.naming_non_finite(sample):
@@ -239,7 +239,8 @@ def _fit_groups(
     penalty: Any,
     options: Options,
 ) -> Groups:
-    from qrscale.problem.formula import number_groups, read_formula, read_keys
+    from qrscale.problem.formula import read_formula
+    from qrscale.problem.group_keys import number_groups, read_keys
 
     row_keys = read_keys(by, table)
     sample, source = read_formula(formula, table, weights, weight_type, row_keys)
@@ -259,7 +260,7 @@ def _fit_groups(
 
 
 def _fit_sample(
-    sample: Sample | Stream, source: inputs.Source, tau: np.ndarray, penalty: Any, options: Options
+    sample: Sample | Stream, source: Source, tau: np.ndarray, penalty: Any, options: Options
 ) -> Fit:
     if isinstance(sample, Stream):
         solution = solve_sample(sample, tau.reshape(-1), options)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from qrscale.problem import inputs
+from qrscale.problem.source import Source, source_of
 from qrscale.quantile_process import weighted_rows
 from qrscale.results import printing
 
@@ -19,7 +20,7 @@ class Expectile:
     tau: np.ndarray  # () or (k,)
     coef: np.ndarray  # (k, p), or (p,) for a scalar tau; NaN in a column dropped as collinear
     names: tuple[str, ...]
-    _source: inputs.Source
+    _source: Source
 
     def predict(self, new: Any) -> np.ndarray:
         """The (rows, k) expectiles of new data."""
@@ -42,7 +43,7 @@ def expectile(X: Any, y: Any, tau: Any = 0.5, weights: Any = None) -> Expectile:
     """
     levels = inputs.read_tau(tau)
     sample = inputs.read_sample(X, y, weights)
-    source = inputs.source_of(sample, X, y, weights)
+    source = source_of(sample, X, y, weights)
     X, y, w, (kept, whitener) = weighted_rows(sample)
     white, unit = X @ whitener, abs(y).max() or 1.0  # so that squares cannot overflow
     coef = np.array([whitener @ _minimise(white, y / unit, w, level) for level in levels.flat])

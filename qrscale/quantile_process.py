@@ -8,9 +8,11 @@ import numpy as np
 
 from qrscale.inference.rank_scores import Path, require_traceable
 from qrscale.problem import inputs
+from qrscale.problem.messages import counted, listing
 from qrscale.problem.sample import Sample
+from qrscale.problem.source import Source, source_of
+from qrscale.problem.values import to_float
 from qrscale.problem.whitening import Whitening, require_usable, whiten_by_qr
-from qrscale.results.printing import counted
 from qrscale.simplex.parametric import Design
 
 
@@ -21,7 +23,7 @@ class Process:
     tau: np.ndarray  # (K + 1,) rising from 0 to 1
     coef: np.ndarray  # (K, p); NaN in a column dropped as collinear
     names: tuple[str, ...]
-    _source: inputs.Source
+    _source: Source
     _path: Path
     _live: np.ndarray  # (n,) the rows of positive weight
 
@@ -55,7 +57,7 @@ def process(X: Any, y: Any, weights: Any = None) -> Process:
         weights: (n,) row weights, none negative.
     """
     sample = inputs.read_sample(X, y, weights)
-    source = inputs.source_of(sample, X, y, weights)
+    source = source_of(sample, X, y, weights)
     require_traceable(
         sample.n_rows, len(sample.names), "process", "Use fit on a grid of quantiles."
     )
@@ -81,13 +83,13 @@ def weighted_rows(sample: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray, W
     if not whitening.kept.any():
         raise ValueError("X is 0 in every row of positive weight")
     if names := [sample.names[j] for j in np.flatnonzero(~whitening.kept)]:
-        message = f"dropped as collinear, with NaN coefficients: {inputs.listing(names)}"
+        message = f"dropped as collinear, with NaN coefficients: {listing(names)}"
         warnings.warn(message, stacklevel=3)
     return X, y, np.ones(len(y)) if w is None else w / w.max(), whitening
 
 
 def _read_closed(tau: Any) -> np.ndarray:
     """Like any tau, but the process reaches to 0 and 1."""
-    levels = inputs.to_float(tau, "tau")
+    levels = to_float(tau, "tau")
     inputs.read_tau(np.where((levels == 0) | (levels == 1), 0.5, levels))
     return levels

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qrscale.engine import solve_quantiles
 from qrscale.problem import inputs
+from qrscale.problem.messages import listing
 from qrscale.problem.options import METHODS, Options, require_choice
 
 # scikit-learn's names for linear programming solvers, and the method of the same kind.
@@ -74,7 +75,7 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
             sample.X, sample.y, sample.weights, tau.reshape(-1), options, penalty
         )
         if not (solved := solution.exact | (solution.gap < (options.tol or 0))).all():
-            levels = inputs.listing(tau.reshape(-1)[~solved].tolist())
+            levels = listing(tau.reshape(-1)[~solved].tolist())
             message = f"not proven optimal at quantile = {levels}; another solver may succeed"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         coef = np.nan_to_num(solution.coef).reshape(*tau.shape, -1)
@@ -118,8 +119,8 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         given = self.solver_options or {}
         if foreign := [name for name in given if name not in SOLVER_OPTIONS]:
             warnings.warn(
-                f"solver_options {inputs.listing(foreign)} have no effect; "
-                f"qrscale takes {inputs.listing(SOLVER_OPTIONS)}",
+                f"solver_options {listing(foreign)} have no effect; "
+                f"qrscale takes {listing(SOLVER_OPTIONS)}",
                 stacklevel=3,
             )
         known = {name: given[name] for name in SOLVER_OPTIONS if name in given}

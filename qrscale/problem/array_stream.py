@@ -11,8 +11,8 @@ from qrscale.backend import namespace
 from qrscale.backend.hosts import require_same
 from qrscale.backend.tally import Tally
 from qrscale.problem import census, inputs
-from qrscale.problem.inputs import is_sharded
 from qrscale.problem.sample import Chunk, Stream
+from qrscale.problem.values import default_names, is_jax, is_sharded, require_finite, to_float
 
 
 class Span(NamedTuple):
@@ -62,7 +62,7 @@ def stream_arrays(
 def _design(X: Any) -> tuple[Any, tuple[str, ...]]:
     """X itself where converting it would bring all of it into memory."""
     if (isinstance(X, np.memmap) or is_sharded(X)) and X.ndim == 2 and X.dtype.kind in "biuf":
-        return X, inputs.default_names(X.shape[1])
+        return X, default_names(X.shape[1])
     return inputs.read_design(X)
 
 
@@ -97,7 +97,7 @@ def _shards(array: Any, name: str) -> dict[range, Any]:
 
 
 def _in_float64(X: Any) -> AbstractContextManager[Any]:
-    if not inputs.is_jax(X):
+    if not is_jax(X):
         return nullcontext()
     import jax
 
@@ -107,9 +107,9 @@ def _in_float64(X: Any) -> AbstractContextManager[Any]:
 def _check(span: Span, names: tuple[str, ...], weight_type: str) -> None:
     with _in_float64(span.X):
         if not namespace(span.X).isfinite(span.X).all():
-            inputs.require_finite(span.X, "X", columns=names, rows=span.rows)
-    inputs.require_finite(inputs.to_float(span.y, "y"), "y", rows=span.rows)
-    w = None if span.w is None else inputs.to_float(span.w, "weights")
+            require_finite(span.X, "X", columns=names, rows=span.rows)
+    require_finite(to_float(span.y, "y"), "y", rows=span.rows)
+    w = None if span.w is None else to_float(span.w, "weights")
     inputs.check_each_weight(w, weight_type, span.rows)
 
 

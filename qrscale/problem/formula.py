@@ -1,161 +1,29 @@
 """From a formula and a frame to a sample, and from new data to the same design."""
 
-import ast
 import math
 import re
 import threading
 import warnings
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic import Formula, ModelSpec, SimpleFormula
+from formulaic import ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
-from formulaic.utils.code import sanitize_variable_names
 
 from qrscale.backend.memory import require_memory
-from qrscale.problem.inputs import (
-    Source,
-    check_weights,
-    column_names,
-    common_index,
-    index_of,
-    read_vector,
-    require,
-    select,
-    to_float,
-)
+from qrscale.problem.formula_terms import Usage, parse, usage_of
+from qrscale.problem.formula_types import typed, typed_frame, warn_of_respelled_levels
+from qrscale.problem.frames import column_names, common_index, select
+from qrscale.problem.inputs import check_weights, read_vector
 from qrscale.problem.sample import Sample
+from qrscale.problem.source import Source
+from qrscale.problem.values import require, to_float
 
-# Numbers as people write them: 12, -1.5e3, 1,234.5, 1 234,5, $7, (3), 40 %.
-WRITTEN_NUMBER = r"[\s(+\-−$€£]*[.,]?\d[\d.,'\s\xa0\u202f]*(?:[eE][+-]?\d+)?[\s)%$€£]*"
 R_HABITS = re.compile(r"\^|\b(factor|ns)\(")
-NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
-# Text with more values is seldom meant as a category, and its dummies would fill the memory.
-MOST_IMPLIED_LEVELS = 1000
 DESIGN_COPIES = 2  # that formulaic holds at once
 WARNING_FILTERS = threading.Lock()  # they belong to the process, so one thread at a time sets them
-
-
-# Which columns a formula reads
-
-
-class Usage(NamedTuple):
-    columns: tuple[str, ...]  # all that are read
-    bare: frozenset[str]  # factors by themselves
-    declared: frozenset[str]  # inside C(), so anything goes
-
-
-def names_in(code: ast.AST) -> set[str]:
-    calls = [node for node in ast.walk(code) if isinstance(node, ast.Call)]
-    functions = [call.func for call in calls]
-    quoted = [arg for call in calls if ast.unparse(call.func) == "Q" for arg in call.args]
-    names = {n.id for n in ast.walk(code) if isinstance(n, ast.Name) and n not in functions}
-    return names | {str(arg.value) for arg in quoted if isinstance(arg, ast.Constant)}
-
-
-def usage_of(terms: Sequence[Any], available: Collection[Any]) -> Usage:
-    # Formulaic's own list misses the x in center(x), and columns named "exp" or "a.b".
-    bare, inside, declared = set(), set(), set()
-    for factor in (factor for term in terms for factor in term.factors):
-        if factor.eval_method.value == "lookup":
-            bare.add(factor.expr)
-        elif factor.eval_method.value == "python":
-            aliases: dict[str, str] = {}
-            code = ast.parse(sanitize_variable_names(factor.expr, {}, aliases))
-            found = {aliases.get(name, name) for name in names_in(code)}.intersection(available)
-            inside |= found
-            declared |= found if factor.expr.startswith("C(") else set()
-    return Usage(tuple(sorted(bare | inside)), frozenset(bare), frozenset(declared - bare))
-
-
-def parse(formula: str, available: Sequence[Any]) -> tuple[SimpleFormula, SimpleFormula]:
-    """The two sides of a formula, in which "." stands for the other available columns."""
-    if not isinstance(formula, str):
-        raise TypeError(f"formula must be a string such as 'y ~ x'; got {type(formula).__name__}")
-    context = {"__formulaic_variables_available__": [c for c in available if isinstance(c, str)]}
-    try:
-        parsed = Formula(formula, _context=context)
-    except (FormulaicError, SyntaxError) as error:
-        raise ValueError(
-            f"cannot read the formula {formula!r}: {str(error).splitlines()[0]} "
-            "(write a column name with spaces or symbols in `backticks`)"
-        ) from None
-    left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
-    if not (isinstance(left, SimpleFormula) and isinstance(right, SimpleFormula)):
-        raise ValueError(f"formula must have the form 'response ~ terms'; got {formula!r}")
-    if len(left) != 1 or not len(right):
-        raise ValueError(f"formula needs one response and at least one term; got {formula!r}")
-    return left, right
-
-
-# Numbers or categories
-
-
-def refuse_numbers_as_text(column: pd.Series) -> None:
-    """Raise if a categorical column is mostly numbers, by its rows or by its distinct values."""
-    levels, codes = column.cat.categories.astype(str), column.cat.codes.to_numpy()
-    numeric = np.asarray(levels.str.fullmatch(WRITTEN_NUMBER))
-    if not numeric.any() or max(numeric.mean(), numeric[codes].mean()) < 0.5:
-        return
-    readable = pd.to_numeric(levels, errors="coerce").notna()
-    row = np.argmin((readable if numeric.all() else numeric)[codes])
-    cause = "is stored as text" if readable.all() else "is not a plain number"
-    raise ValueError(
-        f"column {column.name!r} holds numbers, but {levels[codes[row]]!r} at row "
-        f"{column.index[row]} {cause}; correct it, or write C({column.name}) if it is a category"
-    )
-
-
-def warn_of_respelled_levels(column: pd.Series) -> None:
-    levels = column.cat.categories.astype(str)
-    plain = levels.str.normalize("NFKC").str.casefold().str.strip(" .")
-    if len(repeated := plain[plain.duplicated()]):
-        first, second = levels[plain == repeated[0]][:2]
-        warnings.warn(
-            f"column {column.name!r} has the levels {first!r} and {second!r}, which are fitted "
-            f"apart; correct one, or write C({column.name}) if they do differ",
-            stacklevel=4,
-        )
-
-
-def typed(column: pd.Series, usage: Usage, known_category: bool) -> pd.Series:
-    """A complete column, in the type that the formula should see."""
-    name, kind = column.name, column.dtype.kind
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return column.cat.remove_unused_categories()
-    if name in usage.declared:
-        return column.astype(np.int64) if kind == "i" else column
-    if known_category:
-        return column.astype("category")
-    if kind == "b":
-        return column.astype(bool)
-    if kind in "iuf" or pd.api.types.infer_dtype(column) in NUMBER_TYPES:
-        return column.astype(np.float64)  # products of small integer types overflow
-    if kind in "cmM":
-        if name in usage.bare:
-            raise ValueError(f"column {name!r} must hold real numbers or text; got {column.dtype}")
-        return column
-    column = column.astype("category")
-    refuse_numbers_as_text(column)
-    if name in usage.bare and (count := len(column.cat.categories)) > MOST_IMPLIED_LEVELS:
-        raise ValueError(
-            f"column {name!r} is text with {count:,} different values, such as "
-            f"{column.iloc[0]!r}; write C({name}) if it is a category"
-        )
-    return column
-
-
-def typed_frame(frame: pd.DataFrame, usage: Usage, categories: Collection[str]) -> pd.DataFrame:
-    columns = {name: typed(frame[name], usage, name in categories) for name in usage.columns}
-    return pd.DataFrame(
-        {name: column.array for name, column in columns.items()}, range(len(frame)), copy=False
-    )
-
-
-# Evaluation
 
 
 def matrix_of(spec: ModelSpec, frame: pd.DataFrame) -> Any:
@@ -322,31 +190,3 @@ def read_formula(
     model = Model(formula, str(left), spec, predictors, categories, response_spec, response)
     sample = Sample(X, y, weights, tuple(spec.column_names), weight_type)
     return sample, Source(len(index), index, table, model, rows, len(index) - len(frame))
-
-
-# Groups
-
-
-def read_keys(by: Any, table: Any, name: str = "data") -> pd.DataFrame:
-    """The group keys of each row, from column names or from one label per row."""
-    if isinstance(by, str):
-        return select(table, [by], name)
-    words = isinstance(by, list | tuple) and by and isinstance(by[0], str)
-    if words and (len(by) != len(table) or by[0] in column_names(table)):
-        return select(table, list(dict.fromkeys(by)), name)
-    if np.shape(by) != (len(table),):
-        raise ValueError(
-            f"by must be a column name, a list of them, or {len(table)} labels, one for each row"
-        )
-    common_index(**{name: table, "by": by})
-    labels = by if index_of(by) is not None else pd.Series(by)
-    return labels.to_frame("group" if labels.name is None else labels.name)
-
-
-def number_groups(keys: pd.DataFrame) -> tuple[np.ndarray, pd.Index]:
-    """Each row's group (-1 without a key) and the groups' keys, sorted."""
-    if keys.shape[1] == 1:
-        labels = keys.iloc[:, 0].astype("category").cat
-        return labels.codes.to_numpy(), labels.categories.rename(keys.columns[0])
-    groups = keys.reset_index(drop=True).groupby(list(keys), observed=True)
-    return groups.ngroup().fillna(-1).to_numpy(np.int64), groups.size().index

@@ -9,8 +9,10 @@ import numpy as np
 
 from qrscale.backend.progress import with_progress
 from qrscale.engine import Solution
-from qrscale.problem.inputs import as_table, listing, require_finite, select, to_float
+from qrscale.problem.frames import as_table, select
+from qrscale.problem.messages import counted, listing
 from qrscale.problem.sample import Sample
+from qrscale.problem.values import require_finite, to_float
 from qrscale.results import printing
 from qrscale.results.fit import Fit, Result
 
@@ -112,7 +114,7 @@ class Batch(Result):
         return printing.as_html(*self._table())
 
     def _table(self) -> tuple[list[str], list[str], tuple[str, ...], np.ndarray]:
-        heading = self._heading(f"Quantile regression of {printing.counted(len(self), self.noun)}")
+        heading = self._heading(f"Quantile regression of {counted(len(self), self.noun)}")
         if len(self) > MEMBERS_PRINTED:
             heading.append(f"The first {MEMBERS_PRINTED} are shown; to_frame() has all.")
         keys = self._key_frame().head(MEMBERS_PRINTED).astype(str).agg(", ".join, axis=1)
@@ -190,12 +192,12 @@ class Groups(Batch):
         """
         import pandas as pd
 
-        from qrscale.problem.formula import read_keys
+        from qrscale.problem.group_keys import read_keys
 
         table = as_table(new, "new")
         keys = select(table, self.keys.names, "new") if by is None else read_keys(by, table, "new")
         if keys.shape[1] != self.keys.nlevels:
-            raise ValueError(f"by must give {printing.counted(self.keys.nlevels, 'key column')}")
+            raise ValueError(f"by must give {counted(self.keys.nlevels, 'key column')}")
         labels = pd.MultiIndex.from_frame(keys) if keys.shape[1] > 1 else pd.Index(keys.iloc[:, 0])
         groups, keyless = self.keys.get_indexer(labels), keys.isna().any(axis=1).to_numpy()
         if len(unseen := labels[(groups < 0) & ~keyless].unique()):

@@ -12,7 +12,7 @@ from qrscale.backend.memory import require_memory
 from qrscale.inference.covariance import Covariance
 from qrscale.inference.hessians import heaped_quantiles
 from qrscale.inference.rows import Rows
-from qrscale.problem.inputs import listing
+from qrscale.problem.messages import listing
 from qrscale.problem.options import require_choice
 from qrscale.results import checks
 from qrscale.results.checks import at

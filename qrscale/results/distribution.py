@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from qrscale.problem import inputs
-from qrscale.results.printing import counted
+from qrscale.problem.frames import index_of, require_same_index
+from qrscale.problem.messages import counted, listing
+from qrscale.problem.values import require_finite, to_float
 
 # A tail's scale is read over this ratio of probabilities, since the last step alone is noisy.
 TAIL_RATIO = 2.0
@@ -29,13 +31,13 @@ class Distribution:
 
     def __init__(self, tau: Any, quantiles: Any, index: Any = None) -> None:
         self._index = index  # of the rows, if they came from pandas
-        tau, quantiles = inputs.read_tau(tau).reshape(-1), inputs.to_float(quantiles, "quantiles")
+        tau, quantiles = inputs.read_tau(tau).reshape(-1), to_float(quantiles, "quantiles")
         if quantiles.ndim != 2 or quantiles.shape[1] != len(tau):
             raise ValueError(f"quantiles must have shape (rows, {len(tau)}); got {quantiles.shape}")
         self.tau, distinct = np.unique(tau, return_index=True)
         if len(self.tau) < 2:
             raise ValueError("a distribution needs a grid of tau, such as np.arange(1, 100) / 100")
-        inputs.require_finite(quantiles, "quantiles", columns=tau.tolist())
+        require_finite(quantiles, "quantiles", columns=tau.tolist())
         self.quantiles = quantiles.take(distinct, axis=1)
         self.quantiles.sort(axis=1)
         self._lower_scale = _tail_scale(self.tau, self.quantiles)
@@ -130,7 +132,7 @@ class Distribution:
         first, last = self.tau[[0, -1]]
         if len(beyond := levels[(levels < first - SAME_LEVEL) | (levels > last + SAME_LEVEL)]):
             warnings.warn(
-                f"quantiles at {inputs.listing(beyond.tolist(), '{:g}'.format)} are extrapolated; "
+                f"quantiles at {listing(beyond.tolist(), '{:g}'.format)} are extrapolated; "
                 f"the fit has tau from {first:g} to {last:g}",
                 stacklevel=3,
             )
@@ -167,7 +169,7 @@ class Distribution:
     def _read_points(self, y: Any) -> tuple[np.ndarray, tuple[int, ...]]:
         """y as (1 or rows, m), and the shape of the answer."""
         self._require_aligned(y, "y")
-        y, rows = inputs.to_float(y, "y"), len(self)
+        y, rows = to_float(y, "y"), len(self)
         if y.ndim == 1 and rows == 1:
             points, shape = y[None], y.shape
         elif y.ndim < 2:
@@ -185,14 +187,14 @@ class Distribution:
         return points, shape
 
     def _require_aligned(self, values: Any, name: str) -> None:
-        index = inputs.index_of(values)
+        index = index_of(values)
         if index is not None and self._index is not None and len(index) == len(self):
-            inputs.require_same_index(new=self._index, **{name: index})
+            require_same_index(new=self._index, **{name: index})
 
     def _read_observed(self, y: Any) -> np.ndarray:
         self._require_aligned(y, "y")
         y = inputs.read_vector(y, "y", len(self))
-        inputs.require_finite(y, "y")
+        require_finite(y, "y")
         return y[:, None]
 
     def _mean(self, values: np.ndarray, weights: Any) -> Any:

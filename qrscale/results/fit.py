@@ -8,9 +8,12 @@ import numpy as np
 
 from qrscale.engine import Solution
 from qrscale.inference.estimate import Estimate
-from qrscale.problem.inputs import Source, index_of, listing, require_finite
+from qrscale.problem.frames import index_of
+from qrscale.problem.messages import counted, listing
 from qrscale.problem.options import Options
 from qrscale.problem.sample import Chunk, Sample, Stream, weighted_sum, with_columns
+from qrscale.problem.source import Source
+from qrscale.problem.values import require_finite
 from qrscale.results import printing
 
 if TYPE_CHECKING:
@@ -107,7 +110,7 @@ class Result:
     def caveats(self) -> Iterator[str]:
         """What the caller must be told, each in one message."""
         if self.n_dropped:
-            yield f"dropped {printing.counted(self.n_dropped, 'row')} with missing values"
+            yield f"dropped {counted(self.n_dropped, 'row')} with missing values"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sample": self.sample.portable()}
@@ -133,9 +136,9 @@ class Result:
 
     def _heading(self, title: str) -> list[str]:
         facts = [
-            printing.counted(self.sample.n_rows, "row"),
-            printing.counted(len(self.names), "coefficient"),
-            printing.counted(self.tau.size, "quantile"),
+            counted(self.sample.n_rows, "row"),
+            counted(len(self.names), "coefficient"),
+            counted(self.tau.size, "quantile"),
         ]
         if self.sample.weighted:
             facts.append(f"{self.sample.weight_type} weights")

@@ -9,10 +9,6 @@ import numpy as np
 GUTTER = 2
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def formatted(values: np.ndarray) -> list[list[str]]:
     return [[f"{value + 0.0:.6g}" for value in row] for row in values]  # + 0.0 turns -0 into 0
 

@@ -12,11 +12,10 @@ from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import BANDWIDTHS
 from qrscale.inference.rows import CHUNK_CELLS, Rows
 from qrscale.inference.sandwich import ERRATIC, Sandwich, sandwich
-from qrscale.problem.inputs import listing
+from qrscale.problem.messages import counted, listing
 from qrscale.problem.options import Options, require_choice
 from qrscale.results import checks, tables
 from qrscale.results.checks import at
-from qrscale.results.printing import counted
 
 if TYPE_CHECKING:
     import pandas as pd

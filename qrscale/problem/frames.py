@@ -1,0 +1,78 @@
+"""Pandas, polars and Arrow frames, treated alike and without importing pandas for arrays."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any
+
+from qrscale.problem.messages import listing
+from qrscale.problem.values import is_loaded_type
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns")
+
+
+def index_of(value: Any) -> "pd.Index | None":
+    return value.index if is_loaded_type(value, "pandas", "Series", "DataFrame") else None
+
+
+def column_names(table: Any) -> list[Any]:
+    return list(getattr(table, "column_names", table.columns))
+
+
+def as_table(data: Any, name: str) -> Any:
+    """A frame that keeps today's rows and columns, whatever the caller does to theirs."""
+    if isinstance(data, Mapping):
+        import pandas as pd
+
+        return pd.DataFrame(data)
+    if not is_frame(data):
+        raise TypeError(f"{name} must be a frame or a dict of columns; got {type(data).__name__}")
+    if index_of(data) is not None:
+        return data.copy(deep=False)
+    import narwhals
+
+    return narwhals.from_native(data, eager_only=True).clone().to_native()
+
+
+def select(table: Any, columns: Sequence[Any], name: str) -> "pd.DataFrame":
+    """Some columns of any kind of frame, in pandas."""
+    counts = Counter(column_names(table))
+    for column in columns:
+        if counts[column] > 1:
+            raise ValueError(f"{name} has {counts[column]} columns named {column!r}")
+        if not counts[column]:
+            known = list(map(str, counts))
+            close = [other for other in known if other.lower() == str(column).lower()]
+            close = close or get_close_matches(str(column), known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {listing(known)}"
+            raise ValueError(f"{name} has no column {column!r}; {hint}")
+    if index_of(table) is not None:
+        return table[list(columns)]
+    import narwhals
+    import pandas as pd
+
+    if not columns:
+        return pd.DataFrame(index=range(len(table)))
+    return narwhals.from_native(table).select(list(columns)).to_pandas()
+
+
+def common_index(**values: Any) -> "pd.Index | None":
+    """The pandas index of the arguments. Rows pair by position, so two indexes must agree."""
+    indexes = {name: at for name, value in values.items() if (at := index_of(value)) is not None}
+    require_same_index(**indexes)
+    return next(iter(indexes.values()), None)
+
+
+def require_same_index(**named: "pd.Index") -> None:
+    indexes = list(named.items())
+    for name, index in indexes[1:]:
+        if not index.equals(indexes[0][1]):
+            raise ValueError(
+                f"{name} and {indexes[0][0]} have different indexes; align them, "
+                "or pass arrays to pair their rows by position"
+            )
