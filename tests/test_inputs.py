@@ -45,6 +45,21 @@ def test_every_kind_of_design_gives_the_same_fit(convert):
     np.testing.assert_allclose(fit.predict(convert(X)), X @ fit.coef)
 
 
+def test_a_lazy_frame_is_refused_by_name():
+    lazy = pl.DataFrame(X, NAMES).lazy()
+    with pytest.raises(TypeError, match=r"X must be .* got LazyFrame; collect"):
+        qrscale.fit(lazy, Y)
+    with pytest.raises(TypeError, match=r"data must be .* got LazyFrame; collect"):
+        qrscale.rq("a ~ b", lazy)
+
+
+def test_labels_are_not_mistaken_for_the_attributes_of_a_frame():
+    names = ("one", "column_names", "columns")
+    fit = qrscale.fit(pd.DataFrame(X, columns=names), Y)
+    assert fit.names == names
+    np.testing.assert_allclose(fit.predict(pd.Series(X[0], names)), X[:1] @ fit.coef)
+
+
 def test_jax_arrays_choose_jax_and_give_float64():
     import jax.numpy as jnp
 

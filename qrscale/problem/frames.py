@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def is_frame(value: Any) -> bool:
-    return hasattr(value, "columns")
+    return hasattr(type(value), "columns")  # a pandas object also shows its labels as attributes
 
 
 def index_of(value: Any) -> "pd.Index | None":
@@ -21,7 +21,7 @@ def index_of(value: Any) -> "pd.Index | None":
 
 
 def column_names(table: Any) -> list[Any]:
-    return list(getattr(table, "column_names", table.columns))
+    return list(table.column_names if is_loaded_type(table, "pyarrow", "Table") else table.columns)
 
 
 def as_table(data: Any, name: str) -> Any:
@@ -36,7 +36,14 @@ def as_table(data: Any, name: str) -> Any:
         return data.copy(deep=False)
     import narwhals
 
-    return narwhals.from_native(data, eager_only=True).clone().to_native()
+    try:
+        return narwhals.from_native(data, eager_only=True).clone().to_native()
+    except TypeError:
+        advice = "; collect() it first" if hasattr(data, "collect") else ""
+        raise TypeError(
+            f"{name} must be a pandas or polars DataFrame or an Arrow Table; "
+            f"got {type(data).__name__}{advice}"
+        ) from None
 
 
 def select(table: Any, columns: Sequence[Any], name: str) -> "pd.DataFrame":

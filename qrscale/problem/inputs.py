@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qrscale.backend import Array
-from qrscale.problem.frames import column_names, is_frame, select
+from qrscale.problem.frames import as_table, column_names, is_frame, select
 from qrscale.problem.messages import listing
 from qrscale.problem.options import Options, require_choice
 from qrscale.problem.sample import Sample
@@ -32,7 +32,8 @@ def read_design(X: Any, *, stacked: bool = False) -> tuple[Array, tuple[str, ...
     if isinstance(X, str):
         raise TypeError("X must be an array or a frame; for a formula, use rq(formula, data)")
     if is_frame(X):
-        frame = select(X, column_names(X), "X")
+        table = as_table(X, "X")
+        frame = select(table, column_names(table), "X")
         X, names = frame_to_float(frame, "X"), tuple(map(str, frame.columns))
     elif not (is_jax(X) and X.dtype == np.float64 and X.ndim > 1 and len(X.devices()) == 1):
         X = to_float(X, "X")
