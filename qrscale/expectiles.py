@@ -8,7 +8,7 @@ import numpy as np
 from qrscale.problem import inputs
 from qrscale.problem.source import Source, source_of
 from qrscale.quantile_process import weighted_rows
-from qrscale.results import printing
+from qrscale.results import tables
 
 MAX_STEPS = 200
 CONVERGED = 1e-13  # the last step's move of the fitted values, beside y
@@ -27,9 +27,8 @@ class Expectile:
         return self._source.design(new, self.names) @ np.nan_to_num(self.coef).T
 
     def __repr__(self) -> str:
-        columns = [f"tau={tau:.10g}" for tau in self.tau.reshape(-1)]
-        values = np.atleast_2d(self.coef).T
-        return printing.as_text(["Expectile regression"], self.names, columns, values)
+        columns, values = tables.tau_labels(self.tau), np.atleast_2d(self.coef).T
+        return tables.of_coefficients(["Expectile regression"], self.names, columns, values).text()
 
 
 def expectile(X: Any, y: Any, tau: Any = 0.5, weights: Any = None) -> Expectile:

@@ -13,7 +13,7 @@ from qrscale.problem.frames import as_table, select
 from qrscale.problem.messages import counted, listing
 from qrscale.problem.sample import Sample
 from qrscale.problem.values import require_finite, to_float
-from qrscale.results import printing
+from qrscale.results import tables
 from qrscale.results.fit import Fit, Result
 
 if TYPE_CHECKING:
@@ -107,20 +107,14 @@ class Batch(Result):
             members = self._named(np.flatnonzero(unsolved.any(axis=1)))
             yield f"{self._unsolved_caveat(unsolved.any(axis=0))} in {members}"
 
-    def __repr__(self) -> str:
-        return printing.as_text(*self._table())
-
-    def _repr_html_(self) -> str:
-        return printing.as_html(*self._table())
-
-    def _table(self) -> tuple[list[str], list[str], tuple[str, ...], np.ndarray]:
+    def _table(self) -> tables.Table:
         heading = self._heading(f"Quantile regression of {counted(len(self), self.noun)}")
         if len(self) > MEMBERS_PRINTED:
             heading.append(f"The first {MEMBERS_PRINTED} are shown; to_frame() has all.")
         keys = self._key_frame().head(MEMBERS_PRINTED).astype(str).agg(", ".join, axis=1)
-        rows = [f"{key}  tau={tau:.10g}" for key in keys for tau in self.tau.reshape(-1)]
+        rows = [f"{key}  {tau}" for key in keys for tau in tables.tau_labels(self.tau)]
         coef = self.solution.coef[:MEMBERS_PRINTED]
-        return heading, rows, self.names, coef.reshape(len(rows), -1)
+        return tables.of_coefficients(heading, rows, self.names, coef.reshape(len(rows), -1))
 
     def _coef_or_zero(self) -> np.ndarray:
         return np.where(self.empty[:, None, None], np.nan, super()._coef_or_zero())
@@ -287,14 +281,7 @@ class BatchSummary:
 
     def to_frame(self) -> "pd.DataFrame":
         """One tidy frame with broom's columns, led by the keys."""
-        columns = {
-            "std.error": self.se,
-            "statistic": self.statistic,
-            "p.value": self.pvalue,
-            "conf.low": self.lower,
-            "conf.high": self.upper,
-        }
-        return self._batch.tidy(estimate=self.coef, **columns)
+        return self._batch.tidy_inference(self)
 
     def __repr__(self) -> str:
         return self.to_frame().to_string(index=False, max_rows=ROWS_PRINTED)

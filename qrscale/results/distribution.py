@@ -10,6 +10,7 @@ from qrscale.problem import inputs
 from qrscale.problem.frames import index_of, require_same_index
 from qrscale.problem.messages import counted, listing
 from qrscale.problem.values import require_finite, to_float
+from qrscale.results.checks import require_level
 
 # A tail's scale is read over this ratio of probabilities, since the last step alone is noisy.
 TAIL_RATIO = 2.0
@@ -206,8 +207,7 @@ class Distribution:
 
 
 def _central(level: float) -> np.ndarray:
-    if not (isinstance(level, Real) and 0 < level < 1):
-        raise ValueError(f"level must be a number between 0 and 1; got {level!r}")
+    require_level(level)
     return np.array([1 - level, 1 + level]) / 2
 
 

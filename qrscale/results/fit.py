@@ -14,15 +14,26 @@ from qrscale.problem.options import Options
 from qrscale.problem.sample import Chunk, Sample, Stream, weighted_sum, with_columns
 from qrscale.problem.source import Source
 from qrscale.problem.values import require_finite
-from qrscale.results import printing
+from qrscale.results import tables
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from qrscale.results.bootstrap import Bootstrap
     from qrscale.results.distribution import Distribution
+    from qrscale.results.hypotheses import FTest
+    from qrscale.results.summary import Interval, Summary
 
 # A recomputed objective may differ by this share of the terms that cancel in the residuals.
 ROUNDING = 1e-11
+BROOM = {
+    "estimate": "coef",
+    "std.error": "se",
+    "statistic": "statistic",
+    "p.value": "pvalue",
+    "conf.low": "lower",
+    "conf.high": "upper",
+}
 
 
 def rearranged(predictions: np.ndarray, tau: np.ndarray) -> np.ndarray:
@@ -107,6 +118,10 @@ class Result:
         columns = {"term": terms, "tau": tau, **columns}
         return pd.DataFrame({name: values.flatten() for name, values in columns.items()})
 
+    def tidy_inference(self, summary: Any) -> "pd.DataFrame":
+        """`tidy` of a summary's arrays, under the names that R's broom gives them."""
+        return self.tidy(**{column: getattr(summary, name) for column, name in BROOM.items()})
+
     def caveats(self) -> Iterator[str]:
         """What the caller must be told, each in one message."""
         if self.n_dropped:
@@ -114,6 +129,15 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sample": self.sample.portable()}
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self) -> tables.Table:
+        raise NotImplementedError
 
     def _unsolved(self) -> np.ndarray:
         if self.options.tol is None:
@@ -195,7 +219,7 @@ class Fit(Result):
         """A column name, or one label for each row of the data, as one for each fitted row."""
         return self.source.row_labels(value, name)
 
-    def summary(self, se: str | None = None, **options: Any) -> Any:
+    def summary(self, se: str | None = None, **options: Any) -> "Summary":
         """Standard errors, intervals and p-values.
 
         `se` is "nid", "iid", "ker", "rank" or "boot". The options are `cluster`, `level`,
@@ -207,31 +231,31 @@ class Fit(Result):
 
     def bootstrap(
         self, draws: int = 200, *, scheme: str = "weighted", cluster: Any = None, seed: Any = None
-    ) -> Any:
+    ) -> "Bootstrap":
         """Refit on resamples that all quantiles share."""
         from qrscale.results.bootstrap import bootstrap
 
         return bootstrap(self, draws, scheme=scheme, cluster=cluster, seed=seed)
 
-    def test(self, restriction: Any, **options: Any) -> Any:
+    def test(self, restriction: Any, **options: Any) -> "FTest":
         """Test linear restrictions on the coefficients. Takes the options of `summary`."""
         from qrscale.results.hypotheses import test_restriction
 
         return test_restriction(self, restriction, **options)
 
-    def test_equal_slopes(self, *, joint: bool = True, **options: Any) -> Any:
+    def test_equal_slopes(self, *, joint: bool = True, **options: Any) -> "FTest":
         """Test that the slopes are the same at all quantiles. Takes the options of `summary`."""
         from qrscale.results.hypotheses import test_equal_slopes
 
         return test_equal_slopes(self, joint=joint, **options)
 
-    def test_nested(self, smaller: "Fit", *, method: str = "wald", **options: Any) -> Any:
+    def test_nested(self, smaller: "Fit", *, method: str = "wald", **options: Any) -> "FTest":
         """Test against a smaller fit to the same rows. Takes `score` and `summary`'s options."""
         from qrscale.results.hypotheses import test_nested
 
         return test_nested(self, smaller, method=method, **options)
 
-    def predict_interval(self, new: Any, *, level: float = 0.95, **options: Any) -> Any:
+    def predict_interval(self, new: Any, *, level: float = 0.95, **options: Any) -> "Interval":
         """Confidence limits for the predicted quantiles. Takes the options of `summary`."""
         from qrscale.results.summary import predict_interval
 
@@ -249,7 +273,7 @@ class Fit(Result):
         from qrscale.results.distribution import Distribution
 
         X = self.design(new)
-        require_finite(X[:, 0], "new")
+        require_finite(X[:, 0], "new")  # a row with a missing value is NaN throughout
         return Distribution(self.tau.reshape(-1), X @ self._coef_or_zero().T, index_of(new))
 
     def plot(self, columns: Any = None, **options: Any) -> Any:
@@ -272,15 +296,9 @@ class Fit(Result):
         if (unsolved := self._unsolved()).any():
             yield self._unsolved_caveat(unsolved)
 
-    def __repr__(self) -> str:
-        return printing.as_text(*self._table())
-
-    def _repr_html_(self) -> str:
-        return printing.as_html(*self._table())
-
-    def _table(self) -> tuple[list[str], tuple[str, ...], list[str], np.ndarray]:
-        columns = [f"tau={tau:.10g}" for tau in self.tau.reshape(-1)]
-        return self._heading("Quantile regression"), self.names, columns, self.solution.coef.T
+    def _table(self) -> tables.Table:
+        heading, columns = self._heading("Quantile regression"), tables.tau_labels(self.tau)
+        return tables.of_coefficients(heading, self.names, columns, self.solution.coef.T)
 
     def _fitted(self) -> np.ndarray:
         return np.asarray(self.sample.X) @ self._coef_or_zero().T

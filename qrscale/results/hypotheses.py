@@ -57,7 +57,7 @@ class FTest:
         return self._table().html()
 
     def _table(self) -> tables.Table:
-        labels = [f"tau={tau:.10g}" for tau in self.labels.get("tau", ())]
+        labels = tables.tau_labels(self.labels.get("tau", ()))
         values = tables.numbers(np.column_stack([self.statistic, self.pvalue]), tables.DIGITS)
         body = np.column_stack([labels or self.labels.get("term", [""]), values]).tolist()
         header = ["", f"F({self.df1}, {self.df2:.0f})", "p-value"]

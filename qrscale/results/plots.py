@@ -20,8 +20,10 @@ PANEL_INCHES = (3.0, 2.2)
 TITLE_WIDTH = 32  # characters that fit over a panel
 MOST_POINTS = 20_000  # more make a blot and a slow figure, so they are binned
 MOST_CURVES = 10  # that a legend can tell apart
+MOST_MARKERS = 30  # more along one line run together
+TOTAL_INK = 8000  # square points that the dots of a scatter share
 CURVE_POINTS = 400
-BLOCK_ROWS = 2**14
+BLOCK_ROWS = 2**14  # of the design, copied at once for least squares
 QUANTILE_COLORS = LinearSegmentedColormap.from_list("tau", ["#1f5fbf", "#6b2d8f", "#f08a00"])
 COUNT_COLORS = LinearSegmentedColormap.from_list("rows", ["0.88", "0.4"])
 REFERENCE = {"color": "0.35", "linestyle": "--", "linewidth": 1}
@@ -46,11 +48,12 @@ def plot_coefficients(
     if band := bool(summary_options) or (band and fit.penalty is None):
         summary = fit.summary(**summary_options)
         lower, upper = (np.atleast_2d(end)[order] for end in (summary.lower, summary.upper))
-        band_label = f"{100 * summary_options.get('level', 0.95):g}% pointwise band"
+        band_label = f"{100 * summary.level:g}% pointwise band"
 
     axes = _panels(len(chosen)) if ax is None else np.ravel(ax)
+    line = ".-" if len(tau) < MOST_MARKERS else "-"
     for panel, j in zip(axes, chosen, strict=True):
-        panel.plot(tau, coef[:, j], ".-" if len(tau) < 30 else "-", color="C0", label="estimate")
+        panel.plot(tau, coef[:, j], line, color="C0", label="estimate")
         if band:
             _draw_band(panel, tau, lower[:, j], upper[:, j], band_label)
         panel.axhline(least_squares[j], label="least squares", **REFERENCE)
@@ -79,7 +82,7 @@ def plot_lines(fit: "Fit", x: Any = None, *, ax: Any = None) -> Any:
         values, y = values[weights > 0], y[weights > 0]
     ax = _axes(ax)
     if len(y) <= MOST_POINTS:
-        size = np.clip(8000 / len(y), 3, 25)
+        size = np.clip(TOTAL_INK / len(y), 3, 25)
         ax.scatter(values, y, size, "0.55", alpha=0.6, linewidths=0, rasterized=True)
     else:
         ax.hexbin(values, y, gridsize=90, bins="log", mincnt=1, cmap=COUNT_COLORS, linewidths=0.1)

@@ -129,15 +129,7 @@ class Summary:
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each quantile and term, with the columns of R's broom."""
-        columns = {
-            "estimate": self.coef,
-            "std.error": self.se,
-            "statistic": self.statistic,
-            "p.value": self.pvalue,
-            "conf.low": self.lower,
-            "conf.high": self.upper,
-        }
-        return self.fit.tidy(**columns)
+        return self.fit.tidy_inference(self)
 
     def to_latex(self, digits: int = tables.DIGITS) -> str:
         """A `tabular` with the quantiles side by side. It needs the booktabs package."""
@@ -170,7 +162,7 @@ class Summary:
             if not self.inverted:
                 columns |= {"std. error": cells(self.se), "p-value": cells(self.pvalue)}
             body = np.column_stack([self.names, *columns.values()]).tolist()
-            facts.insert(0, f"tau={self.tau.item():.10g}")
+            facts.insert(0, tables.tau_labels(self.tau)[0])
             heading = [title, ", ".join([*facts, f"pseudo R1: {r1[0]}"])]
             return tables.Table(heading, ["", *columns], body, [], notes)
         beneath = limits if self.inverted else "(" + cells(self.se) + ")"
@@ -180,7 +172,7 @@ class Summary:
         key = (
             f"{share} intervals in brackets" if self.inverted else "Standard errors in parentheses"
         )
-        header = ["", *(f"tau={tau:.10g}" for tau in self.tau)]
+        header = ["", *tables.tau_labels(self.tau)]
         heading = [title, ", ".join(facts)]
         return tables.Table(heading, header, body, [["pseudo R1", *r1]], [key, *notes])
 

@@ -3,15 +3,18 @@
 import re
 import shutil
 import textwrap
+from collections.abc import Sequence
 from html import escape
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrscale.results.printing import GUTTER
-
-DIGITS = 4
+DIGITS = 4  # significant ones, in inference
+COEF_DIGITS = 6
+GUTTER = 2
+PLAIN_BELOW = 1e9  # prices and incomes read better without an exponent
+LATEX_NOTE_WIDTH = 90  # characters; a tabular does not wrap its cells
 LATEX_ESCAPES = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
@@ -35,11 +38,15 @@ def numbers(values: np.ndarray, digits: int) -> np.ndarray:
         raise ValueError(f"digits must be a whole number, at least 1; got {digits!r}")
 
     def written(value: float) -> str:
-        if 10**digits <= abs(value) < 1e9:  # prices and incomes read better without an exponent
+        if 10**digits <= abs(value) < PLAIN_BELOW:
             return f"{value:.0f}"
         return f"{value + 0.0:.{digits}g}"  # + 0.0 turns -0 into 0
 
     return np.array([written(value) for value in values.flat]).reshape(values.shape)
+
+
+def tau_labels(tau: Any) -> list[str]:
+    return [f"tau={level:.10g}" for level in np.ravel(tau)]
 
 
 def one_line(text: str) -> str:
@@ -98,7 +105,11 @@ class Table(NamedTuple):
             return " & ".join([plain(cells[0]), *values]) + r" \\"
 
         width = len(self.header)
-        notes = [line for note in self.heading[1:] + self.notes for line in textwrap.wrap(note, 90)]
+        notes = [
+            line
+            for note in self.heading[1:] + self.notes
+            for line in textwrap.wrap(note, LATEX_NOTE_WIDTH)
+        ]
         lines = [
             rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}",
             r"\toprule",
@@ -111,3 +122,10 @@ class Table(NamedTuple):
             r"\end{tabular}",
         ]
         return "\n".join(lines) + "\n"
+
+
+def of_coefficients(
+    heading: list[str], rows: Sequence[str], columns: Sequence[str], values: np.ndarray
+) -> Table:
+    body = np.column_stack([rows, numbers(values, COEF_DIGITS)]).tolist()
+    return Table(heading, ["", *columns], body, [], [])
