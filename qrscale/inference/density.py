@@ -7,16 +7,15 @@ import numpy as np
 
 from qrscale.engine import solve_sample
 from qrscale.inference.estimate import Estimate
-from qrscale.problem.options import require_choice
 
 BANDWIDTHS = ("hall-sheather", "bofinger")
+IQR_PER_SD = 1.34  # of a normal, rounded as quantreg rounds it
 
 
 def bandwidth(tau: Any, n: float, rule: str = "hall-sheather") -> np.ndarray:
     """Half the width of the window, in units of tau. It may reach beyond (0, 1)."""
     from scipy.special import ndtri
 
-    require_choice("bandwidth", rule, BANDWIDTHS)
     z = ndtri(tau)
     density = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
     shape = density**2 / (2 * z**2 + 1)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qrscale.engine import solve_quantiles
-from qrscale.inference.density import bandwidth, coef_spread, halved_to_fit
+from qrscale.inference.density import IQR_PER_SD, bandwidth, coef_spread, halved_to_fit
 from qrscale.inference.rows import Part, Rows, order_statistics
 from qrscale.problem.options import Options
 
-IQR_PER_SD = 1.34  # of a normal, rounded as quantreg rounds it
 KERNEL_REACH = 37  # in widths; beyond it the Gaussian underflows, which is slow
 # So many rows per column on three neighbouring planes at once are a heap within one group.
 PINNED_PER_COLUMN = 10
@@ -108,9 +107,8 @@ def ties(rows: Rows, spread: np.ndarray) -> np.ndarray:
 
 def heaped_quantiles(rows: Rows) -> np.ndarray:
     """(k,) where the response has a mass point on the fit, and so no density."""
-    return is_heap(
-        rows, ties(rows, rows.coef)[0], halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n))
-    )
+    tied = ties(rows, rows.coef)[0]  # which does not depend on the spread
+    return is_heap(rows, tied, halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n)))
 
 
 def is_heap(rows: Rows, tied: np.ndarray, h: np.ndarray) -> np.ndarray:

@@ -91,8 +91,8 @@ class Rows:
     def _part(self, chunk: Chunk) -> Part:
         ones = np.broadcast_to(1.0, len(chunk.y))
         weight = ones if chunk.w is None else chunk.w / self.unit
-        count, scale = (weight, ones) if self.repeated else (ones, weight)
-        return Part(np.asarray(chunk.X), chunk.y, count, scale, weight)
+        copies, scale = (weight, ones) if self.repeated else (ones, weight)
+        return Part(np.asarray(chunk.X), chunk.y, copies, scale, weight)
 
     @cached_property
     def basis(self) -> np.ndarray:
@@ -115,7 +115,7 @@ class Rows:
 
     @cached_property
     def meat_root(self) -> np.ndarray:
-        """(p, p) Cholesky root of the sum of count·scale²·zz'."""
+        """(p, p) Cholesky root of the sum of copies·scale²·zz'."""
         if not self.sampled:
             return np.eye(self.p)
         return np.linalg.cholesky(self.grams(lambda part, Z: part.scale[None] ** 2, 1)[0])
@@ -165,7 +165,7 @@ class Rows:
             Z = basis.T @ part.X.T
             return weigh(part, Z) @ np.concatenate([Z[c] * Z[c:] for c in range(p)]).T
 
-        if 2 * k <= p:
+        if 2 * k <= p:  # k·p products for each row, against about p² / 2 for the pairs
             return self.total(one_by_one, (k + 2) * p).reshape(k, p, p)
         (i, j), total = np.triu_indices(p), np.empty((k, p, p))
         upper = self.total(by_pairs_of_columns, len(i) + k)  # which many quantiles share

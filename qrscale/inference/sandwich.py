@@ -18,7 +18,9 @@ ERRATIC = 6
 # in benchmarks/coverage.py.
 KURTOSIS_SHARE = 1 / 3
 KURTOSIS_ROWS = 4096  # enough to estimate it from
-LEAST_DF = 10
+LEAST_DF = 10  # with fewer, t would make a band in a thin tail uselessly wide
+# Beyond so many, cluster sums are replaced by their root, so that memory does not grow with them.
+SUMS_PER_COLUMN = 4
 
 
 class Sandwich(NamedTuple):
@@ -76,9 +78,8 @@ def weighted_bridge(rows: Rows) -> np.ndarray:
         sides = residuals < -rows.zero, abs(residuals) <= rows.zero, np.ones(residuals.shape)
         return powers @ np.stack(sides)
 
-    below, on, all_ = rows.total(
-        sums, len(rows.tau) + rows.p
-    )  # each by weight and by squared weight
+    # Each is (2, k): by weight and by squared weight.
+    below, on, all_ = rows.total(sums, len(rows.tau) + rows.p)
     # Rows on the plane count as below it just so far that a share tau of the weight is below.
     fraction = np.clip((rows.tau * rows.n - below[0]) / np.where(on[0] > 0, on[0], 1), 0, 1)
     share = (below[1] + fraction * on[1]) / all_[1]
@@ -104,6 +105,6 @@ def cluster_scores(rows: Rows, clusters: np.ndarray) -> np.ndarray:
         else:
             done = np.concatenate([done, unfinished[None], sums[:-1]])
         unfinished, last = sums[-1], codes[-1]
-        if len(done) > 4 * k * p:  # so that memory does not grow with the number of clusters
+        if len(done) > SUMS_PER_COLUMN * k * p:
             done = np.linalg.qr(done, mode="r")
     return np.concatenate([done, unfinished[None]]).T.reshape(k, p, -1)

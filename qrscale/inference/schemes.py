@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from qrscale.backend import Array, Backend, namespace
+from qrscale.inference.density import IQR_PER_SD
 
 # Streams start this far apart: the golden ratio of PCG64's period, as in `PCG64.jumped`.
 STREAM_SPACING = 0x9E3779B97F4A7C15F39CC0605CEDC835
 GOLDEN = (1 + 5**0.5) / 2
 DENSITY_POINTS = 512  # quantiles that stand for the residuals in a pilot density
-DRAWS_PER_WORD = 8
+DRAWS_PER_WORD = 8  # a byte each
 
 Multipliers = Callable[[Array], Array]  # from row numbers (m,) to weight multipliers (m, draws)
 
@@ -109,7 +110,8 @@ class Scheme:
 def wild_sizes(resid: np.ndarray, leverage: np.ndarray, tau: float) -> np.ndarray:
     """Feng-He-Hu: each residual's size, corrected for the fit's pull towards its own rows."""
     points = np.quantile(resid, (np.arange(DENSITY_POINTS) + 0.5) / DENSITY_POINTS)
-    quartiles = np.ptp(np.quantile(resid, [0.25, 0.75])) / 1.34
+    quartiles = np.ptp(np.quantile(resid, [0.25, 0.75])) / IQR_PER_SD
+    # The density at 0 is an adaptive kernel estimate, from a pilot with Silverman's bandwidth.
     width = 0.9 * (min(resid.std(), quartiles) or resid.std()) * len(resid) ** -0.2
     if width == 0:
         return abs(resid)

@@ -43,19 +43,15 @@ def stream_arrays(
     def tallies(span: Span) -> Iterator[Tally]:
         _check(span, names, weight_type)
         for X, y, w in _read(span):
-            some, w = (
-                census.drawn(len(y), rate, span.rows.start),
-                np.ones(len(y)) if w is None else w,
-            )
+            some = census.drawn(len(y), rate, span.rows.start)
+            w = np.ones(len(y)) if w is None else w
             with _in_float64(X):
                 yield np.array([len(y), w.sum()]), np.asarray(X[some]), y[some], w[some]
 
     found = census.Census([partial(tallies, span) for span in spans], distributed, progress)
     pieces = found.numbered([partial(_read, span) for span in spans])
-    probe = Chunk(*found.kept)
+    probe = Chunk(*found.kept)._replace(w=None) if weights is None else Chunk(*found.kept)
     mean_weight = None if weights is None else found.mean_weight
-    if weights is None:
-        probe = probe._replace(w=None)
     return Stream(pieces, found.n_rows, mean_weight, probe, names, weight_type, distributed)
 
 

@@ -11,11 +11,13 @@ from qrscale.problem.sample import Piece
 
 STREAMED_BYTES = 2**29  # data on disk is streamed from this size as float64, unless told otherwise
 CHUNK_NUMBERS = 2**20  # of a design that a thread holds at once
+LEAST_COLUMNS = 8  # a narrower design still has y, weights and temporaries to hold
+LEAST_CHUNK_ROWS = 2**10  # with fewer, the overhead of a chunk outweighs its work
 PROBE_ROWS = 2**15  # they place a spline's knots to within a few thousandths of the rows
 
 
 def chunk_rows(columns: int) -> int:
-    return max(CHUNK_NUMBERS // max(columns, 8), 2**10)
+    return max(CHUNK_NUMBERS // max(columns, LEAST_COLUMNS), LEAST_CHUNK_ROWS)
 
 
 def probe_rate(own_rows: int, distributed: bool) -> float:
@@ -28,7 +30,11 @@ def drawn(rows: int, rate: float, seed: int) -> np.ndarray:
 
 
 class Census:
-    """The pieces' tallies, whose sums are the rows of positive weight, their weight and others."""
+    """The merged tallies of all pieces in all processes.
+
+    A tally's first array is added up into `sums`. It starts with the count of rows of positive
+    weight and their weight. Its other arrays are joined into `kept`.
+    """
 
     def __init__(
         self,

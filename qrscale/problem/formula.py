@@ -114,11 +114,9 @@ class Model:
             else:
                 computed.append(term)
         if computed:
-            usage = usage_of(computed, frame.columns)
-            typed = typed_frame(
-                frame, usage._replace(declared=self.usage.declared), self.categories
-            )
-            part, spec = evaluate(self.spec.subset(computed), typed, frame.index)
+            usage = usage_of(computed, frame.columns)._replace(declared=self.usage.declared)
+            regressors = typed_frame(frame, usage, self.categories)
+            part, spec = evaluate(self.spec.subset(computed), regressors, frame.index)
             X[:, [names.index(name) for name in spec.column_names]] = part
         if self.response in self.response_usage.bare:
             return X, frame[self.response].to_numpy(float)

@@ -29,6 +29,7 @@ from qrscale.problem.values import to_float
 
 ORIGIN = "\0origin"  # a column of the probe that says where each row is from, for messages
 MOST_LEVELS = 10_000  # a column with more values is no category
+ROUNDING = 1e-12  # beside a column's largest value; a term that differs more reads other rows
 
 
 class OwnFrame(NamedTuple):
@@ -54,15 +55,14 @@ class Reader:
     weight_type: str
 
     def usable(
-        self, group: Any, size: int, whole: bool = False
+        self, group: Any, size: int, known_complete: bool = False
     ) -> Iterator[tuple[pa.RecordBatch, pd.Index, Any, int]]:
         """Complete rows of positive weight: with their numbers, weights, and the count dropped."""
         first = group.rows.start
         for batch in group.batches(self.columns, size):
             rows, first = pd.RangeIndex(first, first + len(batch)), first + len(batch)
-            gaps = [
-                pc.is_null(column, nan_is_null=True) for column in ([] if whole else batch.columns)
-            ]
+            checked = [] if known_complete else batch.columns
+            gaps = [pc.is_null(column, nan_is_null=True) for column in checked]
             length = len(batch)
             if any(gap.true_count for gap in gaps):
                 complete = ~np.any(gaps, axis=0)
@@ -76,9 +76,10 @@ class Reader:
             yield batch, rows, w, dropped
 
     def chunks(self, group: Any, count: int, model: Model) -> Iterator[Chunk]:
+        """The design of a group in which the census found `count` usable rows."""
         size = census.chunk_rows(len(model.spec.column_names))
         try:
-            for batch, rows, w, _ in self.usable(group, size, whole=count == len(group.rows)):
+            for batch, rows, w, _ in self.usable(group, size, count == len(group.rows)):
                 if len(rows):
                     frame = batch.to_pandas(
                         use_threads=False, split_blocks=True, ignore_metadata=True
@@ -95,50 +96,36 @@ def stream_formula(
         raise ValueError("weights must be a column name when the rows are streamed")
     schema, groups = _own_groups(data, distributed)
     available = parquet.columns_of(schema)
-    usages = [
-        usage_of(side, available) for side in parse(formula, [n for n in available if n != weights])
-    ]
-    used = {*usages[0].columns, *usages[1].columns, *filter(None, [weights])}
-    select(pd.DataFrame(columns=available), sorted(used), "data")
+    left, right = parse(formula, [name for name in available if name != weights])
+    response, predictors = usage_of(left, available), usage_of(right, available)
+    used = {*response.columns, *predictors.columns, *filter(None, [weights])}
+    select(pd.DataFrame(columns=available), sorted(used), "data")  # names a missing column
     columns = [name for name in available if name in used]  # in the order that "." gives them
     require_same("formula and weights", (formula, weights, weight_type), distributed)
-    reader, declared = Reader(columns, weights, weight_type), usages[1].declared
+    reader, declared = Reader(columns, weights, weight_type), predictors.declared
     rate = census.probe_rate(sum(len(group.rows) for group in groups), distributed)
 
     def tallies(number: int) -> Iterator[Tally]:
-        place = groups[number].place
-        for batch, rows, w, dropped in reader.usable(
-            groups[number], census.chunk_rows(len(columns))
-        ):
-            some = census.drawn(len(batch), rate, number + int(rows[:1].to_numpy().sum()))
+        group = groups[number]
+        for batch, rows, w, dropped in reader.usable(group, census.chunk_rows(len(columns))):
             sums = np.array([len(batch), 0 if w is None else w.sum(), dropped])
-            kept = (
-                batch.take(at).append_column(
-                    ORIGIN, pa.array([f"{row} of {place}" for row in rows[at]], pa.string())
-                )
-                for at in (some, _witnesses(batch, declared))
-            )
-            yield sums, *(part for rows in kept for part in _packed(rows))
+            seed = number + (int(rows[0]) if len(rows) else 0)
+            random = _packed(batch, census.drawn(len(batch), rate, seed), rows, group.place)
+            witnesses = _packed(batch, _witnesses(batch, declared), rows, group.place)
+            yield sums, *random, *witnesses
 
     pieces = [partial(tallies, number) for number in range(len(groups))]
     found = census.Census(pieces, distributed, progress)
-    random, witnesses = _unpacked(*found.kept[:2]), _unpacked(*found.kept[2:])
-    if len(random) < found.n_rows:
-        random = pa.concat_tables(
-            [random, witnesses.take(_witnesses(witnesses.drop_columns(ORIGIN), declared))],
-            promote_options="permissive",
-        )
-    frame = random.to_pandas(ignore_metadata=True).set_index(ORIGIN)
+    frame = _probe_frame(found, declared)
     probe, source = read_formula(formula, frame, weights, weight_type)
     assert source.model is not None
     _require_rowwise(source.model, frame, (probe.X, probe.y))
+    readers = [
+        partial(reader.chunks, group, count, source.model)
+        for group, count in zip(groups, found.counts, strict=True)
+    ]
     stream = Stream(
-        found.numbered(
-            [
-                partial(reader.chunks, *pair, source.model)
-                for pair in zip(groups, found.counts, strict=True)
-            ]
-        ),
+        found.numbered(readers),
         found.n_rows,
         found.mean_weight if weights else None,
         Chunk(probe.X, probe.y, probe.weights),
@@ -160,6 +147,14 @@ def _own_groups(data: Any, distributed: bool) -> tuple[pa.Schema, Sequence[Any]]
     return schema, groups[own * len(groups) // processes : (own + 1) * len(groups) // processes]
 
 
+def _probe_frame(found: census.Census, declared: frozenset[str]) -> pd.DataFrame:
+    probe, witnesses = _unpacked(*found.kept[:2]), _unpacked(*found.kept[2:])
+    if len(probe) < found.n_rows:
+        overall = witnesses.take(_witnesses(witnesses.drop_columns(ORIGIN), declared))
+        probe = pa.concat_tables([probe, overall], promote_options="permissive")
+    return probe.to_pandas(ignore_metadata=True).set_index(ORIGIN)
+
+
 def _witnesses(rows: Any, declared: frozenset[str]) -> np.ndarray:
     """The first row with each value of a category, and those with each number's extremes."""
     found = [np.zeros(0, int)]
@@ -174,8 +169,12 @@ def _witnesses(rows: Any, declared: frozenset[str]) -> np.ndarray:
     return np.unique(np.concatenate(found))
 
 
-def _packed(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
-    """Rows as bytes and their count, which a tally can carry."""
+def _packed(
+    batch: pa.RecordBatch, at: np.ndarray, rows: pd.Index, place: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Some rows and their origins as bytes and the count of those, which a tally can carry."""
+    origins = pa.array([f"{row} of {place}" for row in rows[at]], pa.string())
+    batch = batch.take(at).append_column(ORIGIN, origins)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write(batch)
@@ -193,7 +192,7 @@ def _require_rowwise(model: Model, frame: pd.DataFrame, whole: Tally) -> None:
     """A term such as x - x.mean() would silently mean something else in each chunk."""
     for part in filter(len, np.array_split(np.arange(len(frame)), 2)):
         for mine, expected in zip(model.arrays(frame.iloc[part]), whole, strict=True):
-            if (abs(mine - expected[part]) > 1e-12 * abs(expected).max(0)).any():
+            if (abs(mine - expected[part]) > ROUNDING * abs(expected).max(0)).any():
                 raise ValueError(
                     "the formula computes a row from other rows, which cannot be streamed; "
                     "use center() or scale(), or stream=False"

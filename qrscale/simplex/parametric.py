@@ -27,7 +27,7 @@ from qrscale.simplex.pivot import (
 CELLS = 2**20  # members times rows in one batch
 BAND_PER_ROOT = 2.5  # times sqrt(m p) rows: pivots on them then cost as much as choosing them
 PIVOTS_PER_ROW = 100  # far beyond any path; it only keeps rounding from causing an endless loop
-SAME_PLANE_ROUNDINGS = 2
+SAME_PLANE_ROUNDINGS = 2  # a row so near a plane lies on it
 WHITENING_ROUNDINGS = 16  # a row at an angle of so few to an edge may really be parallel to it
 
 
@@ -240,6 +240,7 @@ def _rounds(design: Design, at: Optimum, goal: Goal) -> Iterator[Pieces]:
         above = walk.side > 0
         walk.keep_nearest(band)
         for _ in range(band):
+            # Once half the unfinished members wait for a new band, most of a pivot is wasted.
             if 2 * walk.active.sum() <= len(t) - walk.finished.sum():
                 break
             yield walk.pivot()
