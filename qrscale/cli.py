@@ -165,12 +165,16 @@ def fit(
 
     from qrscale.api import rq
     from qrscale.problem.files import read_table
+    from qrscale.problem.parquet import is_parquet
     from qrscale.results import export
 
-    in_memory = plot or "cluster" in inference or inference.get("se") in ("iid", "rank")
-    if in_memory and options.setdefault("stream", False):
-        raise click.UsageError("--plot, --cluster, --se iid and --se rank need --no-stream")
-    data = read_table(file, formula, **reading) if reading else file
+    if plot or "cluster" in inference or inference.get("se") in ("iid", "rank"):
+        if options.get("stream"):
+            raise click.UsageError("--plot, --cluster, --se iid and --se rank need --no-stream")
+        options["stream"] = False
+    if reading and all(map(is_parquet, filter(None, [file, predict]))):
+        raise click.UsageError("--delimiter, --decimal and --encoding do not apply to Parquet")
+    data = file if is_parquet(file) else read_table(file, formula, **reading)
     new = None if predict is None else read_table(predict, formula, **reading)
     result: Any = rq(formula, data, **options)
     contents = {} if plot is None else {plot: export.picture(result, plot.suffix, inference)}

@@ -45,6 +45,18 @@ def test_the_fit_is_printed(run):
     assert run("--tau", "0.9,0.1:0.2:0.1", "--tau", "0.5") == (0, f"{expected}\n", "")
 
 
+def test_layout_options_apply_to_the_text_files_alone(run):
+    FLIGHTS.to_parquet("old.parquet")
+    FLIGHTS.head(3).to_csv("new.csv", sep="~", index=False)
+    status, out, _ = run("--predict=new.csv", "--delimiter=~", file="old.parquet")
+    assert status == 0
+    expected = qrscale.rq(FORMULA, FLIGHTS).predict(FLIGHTS.head(3))
+    np.testing.assert_allclose(pd.read_csv(io.StringIO(out))["q0.5"], expected)
+    status, _, error = run("--delimiter=~", file="old.parquet")
+    assert status == 2
+    assert "do not apply to Parquet" in error
+
+
 def test_files_hold_every_digit(run):
     expected = qrscale.rq(FORMULA, FLIGHTS, weights="hour", penalty=2, method="ipm").to_frame()
     for name in ("out.csv", "out.json"):

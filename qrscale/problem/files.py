@@ -36,8 +36,6 @@ def read_table(
 ) -> pd.DataFrame:
     """The table in a file. A text file's rows are labelled as a spreadsheet numbers them."""
     if parquet.is_parquet(path):
-        if delimiter or decimal or encoding:
-            raise ValueError("--delimiter, --decimal and --encoding do not apply to Parquet")
         return parquet.read_whole(path)
     try:
         return read_text(path, formula, delimiter, decimal, encoding)
