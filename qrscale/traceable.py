@@ -56,8 +56,8 @@ def solve(X: Any, y: Any, tau: Any = 0.5, weights: Any = None) -> jax.Array:
     """
     if not any(isinstance(level, jax.core.Tracer) for level in jax.tree.leaves(tau)):
         read_tau(tau)
-    X, y, tau = jnp.asarray(X), jnp.asarray(y), jnp.asarray(tau)
-    w = None if weights is None else jnp.asarray(weights)
+    X, y, tau = _as_jax(X), _as_jax(y), _as_jax(tau)
+    w = None if weights is None else _as_jax(weights)
     if X.ndim != 2 or not X.size:
         raise ValueError(f"X must have shape (n, p), with jax.vmap for a batch; got {X.shape}")
     if tau.ndim > 1 or not tau.size:
@@ -69,6 +69,12 @@ def solve(X: Any, y: Any, tau: Any = 0.5, weights: Any = None) -> jax.Array:
         if values is not None and values.shape != X.shape[:1]:
             raise ValueError(f"{name} must have shape ({len(X)},) to match X; got {values.shape}")
     return _solve(X, y, w, tau)
+
+
+def _as_jax(value: Any) -> jax.Array:
+    # JAX remembers a traced NumPy array's copy by identity, and serves it under either setting of
+    # float64: rounded, or under the wrong dtype. A fresh view neither finds nor leaves such a copy.
+    return jnp.asarray(value.view() if isinstance(value, np.ndarray) else value)
 
 
 @jax.jit

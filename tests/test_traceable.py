@@ -181,3 +181,14 @@ def test_float64_lowers_for_cuda():
     with jax.enable_x64(True):
         exported = jax.export.export(jax.jit(jax.jacrev(qrscale.solve)), platforms=["cuda"])(X, y)
     assert "callback" not in exported.mlir_module()
+
+
+def test_an_array_traced_in_float32_is_not_rounded_in_float64():
+    random = np.random.default_rng(0)
+    design, response = random.normal(size=(40, 2)), random.normal(size=40)
+    with jax.enable_x64(False):
+        scaled = jax.jit(lambda factor: design * factor)
+        scaled(1.0)
+    with jax.enable_x64(True):
+        coef = np.asarray(qrscale.solve(design, response))
+    np.testing.assert_allclose(coef, qrscale.fit(design, response).coef, rtol=1e-12)
