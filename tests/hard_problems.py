@@ -65,6 +65,18 @@ def rare_dummies(problem, rng):
         column[rng.integers(len(column), size=rng.integers(1, 4))] = 1
 
 
+def fixed_effects(problem, rng):
+    """A few covariates, then dummies or slopes for levels of very different sizes."""
+    n, p = problem.X.shape
+    first = rng.integers(1, 5)
+    level = rng.choice(p - first + 1, n, p=rng.dirichlet(np.full(p - first + 1, 2)))
+    problem.X[:, first:] = np.eye(p - first + 1)[level, 1:]
+    if rng.random() < 0.3:
+        problem.X[:, first:] *= problem.X[:, first - 1, None]
+    if rng.random() < 0.3:  # a covariate that the levels determine
+        problem.X[:, first - 1] = level % 4
+
+
 def no_intercept(problem, rng):
     n = len(problem.X)
     problem.X[:, 0] = rng.standard_normal(n)
@@ -220,7 +232,7 @@ LATER_STAGES = (
 )
 
 
-def generate(seed, rows=SMALL_ROWS, columns=COLUMNS):
+def generate(seed, rows=SMALL_ROWS, columns=COLUMNS, designs=None):
     """A problem with three quantiles, its shape drawn from `rows` and `columns`."""
     rng = np.random.default_rng(seed)
     n, p = rng.choice(rows), rng.choice(columns)
@@ -236,7 +248,7 @@ def generate(seed, rows=SMALL_ROWS, columns=COLUMNS):
             problem.kinds.append(kind.__name__)
         return hard
 
-    harden(0.7, DESIGNS)
+    harden(1 if designs else 0.7, designs or DESIGNS)
     problem.y = problem.X @ rng.integers(-3, 4, p)
     if not harden(0.8, RESPONSES):
         problem.y += rng.standard_normal(n)

@@ -187,6 +187,7 @@ class ExactProblem:
             "falsely unique": unique
             and (self.rank < len(coef) or np.any(spread > 256 * self.rounding(coef).max())),
             "falsely not unique": exact
+            and unique is not None  # a bootstrap's draws do not say
             and not unique
             and minimum.unique
             and 0.01 <= tau <= 0.99  # beyond, the tilt shrinks with τ to the size of rounding

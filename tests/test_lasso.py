@@ -3,6 +3,9 @@ import pytest
 from scipy.optimize import linprog
 
 import qrscale
+from qrscale.engine import working_set
+from tests.hard_problems import generate
+from tests.hunt import faults_with_penalty
 from tests.reference import load_reference
 
 
@@ -87,3 +90,28 @@ def test_the_lasso_agrees_with_quantreg(shared, name):
         if expected["unique"]:
             np.testing.assert_allclose(fit.coef, expected["coef"], rtol=1e-7, atol=1e-12)
             assert not fit.coef[np.array(expected["coef"]) == 0].any()
+
+
+@pytest.mark.parametrize("method", ["auto", "simplex"])
+def test_a_wide_path_is_solved_on_few_columns_as_on_all(method):
+    X, y = problem(60, 500)
+    X[:, 7] = X[:, 1]  # so that the optimum is not unique while they are used
+    weights, penalties = np.linspace(0.5, 2, len(y)), [3, 9, 1e3]
+    path = qrscale.lasso_path(X, y, 0.31, penalties, weights, method=method)
+    whole = qrscale.lasso_path(X, y, 0.31, penalties, weights, preprocess=False)
+    assert path.exact.all()
+    assert path.unique.tolist() == whole.unique.tolist() == [False, False, True]
+    np.testing.assert_allclose(path.objective, whole.objective, rtol=1e-10)
+    np.testing.assert_allclose(X @ path.coef.T, X @ whole.coef.T, atol=1e-8)
+
+
+def test_columns_that_join_two_at_a_time_reach_the_optimum_of_hard_problems(monkeypatch):
+    settings = {"LEAST_COLUMNS": 1, "COLUMNS_PER_ROW": 0, "LEAST_JOINING": 2, "LOOSE_ROUNDS": 1}
+    for name, value in settings.items():
+        monkeypatch.setattr(working_set, name, value)
+    for seed in range(60):
+        assert faults_with_penalty(generate(seed, rows=(3, 8, 30))) == [], seed
+
+
+def test_a_wild_guess_does_not_make_an_optimum_look_unique():
+    assert faults_with_penalty(generate(713, rows=(3, 8, 13, 30, 64))) == []

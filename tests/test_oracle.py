@@ -197,3 +197,7 @@ def test_qrscale_agrees_with_highs(method, backend):
     fit = qrscale.fit(*arguments, method=method, backend=backend)
     np.testing.assert_allclose(fit.objective, [-dual.fun for dual in duals], rtol=1e-9)
     np.testing.assert_allclose(fit.coef, [-dual.eqlin.marginals for dual in duals], atol=1e-6)
+
+
+def test_nearly_collinear_columns_with_weights_over_eight_decades_are_proven():
+    assert faults_on(generate(149_611)) == []

@@ -1,11 +1,15 @@
 """Each bootstrap draw is the exact minimiser of its own resample."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import qrscale
 from qrscale.inference import resampling
 from qrscale.inference.schemes import EXPONENTIAL
+from tests.hard_problems import generate
+from tests.hunt import faults_in_draws
 
 
 def make_data(kind, n=12_000):
@@ -73,3 +77,8 @@ def test_a_seed_gives_the_same_draws_whatever_the_chunks_and_bands(scheme, monke
 def test_the_weights_have_mean_and_variance_one():
     assert EXPONENTIAL.min() > 0
     np.testing.assert_allclose([EXPONENTIAL.mean(), EXPONENTIAL.var()], 1, rtol=1e-6)
+
+
+def test_draws_in_the_tail_of_nearly_collinear_columns_are_optimal():
+    problem = generate(3, rows=(8_000,), columns=(5,))
+    assert faults_in_draws(replace(problem, tau=np.array([0.002, 0.5]))) == []

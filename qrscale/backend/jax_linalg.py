@@ -53,3 +53,8 @@ def inverse_factor(grams: jax.Array) -> jax.Array:
 
     both = jnp.concatenate([grams, jnp.broadcast_to(identity, grams.shape)], axis=1)
     return jax.lax.fori_loop(0, order, eliminate, both)[:, order:]
+
+
+def solver(grams: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    factor = inverse_factor(grams)
+    return lambda vectors: (factor @ (vectors[:, None] @ factor).mT)[..., 0]

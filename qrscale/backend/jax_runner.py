@@ -52,6 +52,8 @@ def _compiled_solver(
 
 
 class JaxBackend(Backend):
+    compiles = True
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         with (

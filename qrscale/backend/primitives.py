@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qrscale.backend import numpy_linalg
 from qrscale.backend.loops import while_loop
 
 Array = Any  # a NumPy or JAX array
@@ -23,6 +24,16 @@ def pick(values: Array, index: Array) -> Array:
     """values[b, index[b, j]] for each member b, where `values` may have one shared member."""
     members = namespace(values).arange(values.shape[0])
     return values[members[:, None], index]
+
+
+def added(values: Array, index: Array, more: Array) -> Array:
+    """The values (B, m), with `more` added to those that `pick` takes at distinct places."""
+    at = namespace(values).arange(len(values))[:, None], index
+    if not isinstance(values, np.ndarray):
+        return values.at[at].add(more)
+    values = values.copy()
+    values[at] += more
+    return values
 
 
 def gather_rows(X: Array, index: np.ndarray) -> Array:
@@ -47,38 +58,27 @@ def argmax(values: Array) -> Array:
     return marked.view(xp.float64).max(-1, keepdims=True).view(xp.int64) & mask
 
 
+def _linalg(matrices: Array) -> Any:
+    if isinstance(matrices, np.ndarray):
+        return numpy_linalg
+    from qrscale.backend import jax_linalg
+
+    return jax_linalg
+
+
 def invert(matrices: Array) -> Array:
     """Inverses, not finite where there is none."""
-    if not isinstance(matrices, np.ndarray):
-        from qrscale.backend import jax_linalg
-
-        return jax_linalg.invert(matrices)
-    try:
-        return np.linalg.inv(matrices)
-    except np.linalg.LinAlgError:  # one singular member must not spoil the others
-        singular = np.linalg.slogdet(matrices).sign[:, None, None] == 0
-        return np.linalg.inv(np.where(singular, np.nan, matrices))
+    return _linalg(matrices).invert(matrices)
 
 
 def inverse_factor(gram: Array) -> Array:
     """The upper triangular T with T' gram T = I."""
-    if isinstance(gram, np.ndarray):
-        return np.linalg.inv(np.linalg.cholesky(gram, upper=True))
-    from qrscale.backend import jax_linalg
-
-    return jax_linalg.inverse_factor(gram)
+    return _linalg(gram).inverse_factor(gram)
 
 
 def pivot_rows(matrices: Array) -> tuple[Array, Array]:
     """The rows (B, p) that LU with partial pivoting takes from (B, m, p), and the pivots' sizes."""
-    if not isinstance(matrices, np.ndarray):
-        from qrscale.backend import jax_linalg
-
-        return jax_linalg.pivot_rows(matrices)
-    from scipy.linalg import lu
-
-    places, _, upper = lu(matrices, p_indices=True, check_finite=False)
-    return places.argsort()[:, : matrices.shape[-1]], abs(upper.diagonal(axis1=1, axis2=2))
+    return _linalg(matrices).pivot_rows(matrices)
 
 
 def gram_solver(gram: Array, ridge: Array = 0.0) -> Callable[[Array], Array]:
@@ -89,10 +89,8 @@ def gram_solver(gram: Array, ridge: Array = 0.0) -> Callable[[Array], Array]:
     eps = max(float(xp.finfo(dtype).eps), LEAST_RIDGE)
     rounding = eps * (4 * diagonal + diagonal.mean(-1, keepdims=True)) + TINY
     gram = gram + (ridge + rounding)[..., None] * xp.eye(gram.shape[-1])
-    if xp is np:
-        return lambda vector: np.linalg.solve(gram, vector[..., None])[..., 0].astype(dtype)
-    factor = inverse_factor(gram)
-    return lambda vector: apply(factor, (vector[:, None] @ factor)[:, 0]).astype(dtype)
+    solve = _linalg(gram).solver(gram)
+    return lambda vector: solve(vector).astype(dtype)
 
 
 def first_reaching(position: Array, mass: Array, needed: Array) -> Array:

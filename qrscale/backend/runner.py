@@ -1,10 +1,10 @@
 """Running kernels over blocks of rows and slices of members, on NumPy unless JAX is chosen."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -25,8 +25,8 @@ FOLD_SHARES = 64  # enough to keep the threads level, and few enough that their 
 class Backend:
     """Runs kernels uncompiled, on NumPy."""
 
+    compiles: ClassVar[bool] = False  # and so pays for each new shape
     progress: bool | None = None
-    threaded_blas: bool = False  # for one wide problem, which our own threads cannot share
     # Sizes, in numbers, that keep a kernel's arrays in cache.
     block_size: int = 2**18
     slice_size: int = 2**20
@@ -38,8 +38,7 @@ class Backend:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """The settings that kernels need, for as long as the calling thread runs them."""
-        blas = nullcontext() if self.threaded_blas else serial_blas()
-        with blas, np.errstate(all="ignore"):  # trouble comes back as an unproven member
+        with serial_blas(), np.errstate(all="ignore"):  # trouble comes back as an unproven member
             yield
 
     def run(self, kernel: Callable[..., Result], *arrays: Any, **settings: Any) -> Result:

@@ -1,7 +1,9 @@
 """The kernel that takes a batch from raw rows to proven coefficients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from qrscale.backend.loops import only_if
 from qrscale.backend.primitives import Array, apply
@@ -62,14 +64,22 @@ def store(solution: Solution, index: Array, part: Solution) -> None:
         field[index] = values
 
 
-def approximate(task: Task, *, method: str) -> tuple[Array]:
-    """The method's own coefficients, neither finished nor proven."""
+def joined(parts: Iterable[Solution]) -> Solution:
+    return Solution(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def approximate(task: Task, *, method: str) -> Guess:
+    """The method's own answer, neither finished nor proven."""
     frames, start = _frames(task)
     guess = METHODS[method](frames.white, None if task.tol is None else task.tol[:, None])
-    return (start + apply(task.whitener, guess.coef),)
+    return guess._replace(coef=start + apply(task.whitener, guess.coef))
 
 
 def solve(task: Task, *, method: str) -> Solution:
+    return solve_with_dual(task, method=method)[0]
+
+
+def solve_with_dual(task: Task, *, method: str) -> tuple[Solution, Array]:
     frames, start = _frames(task)
     white, xp = frames.white, frames.white.xp
     # A pull's row has a large loss of its own, which is no part of the objective.
@@ -91,7 +101,7 @@ def solve(task: Task, *, method: str) -> Solution:
     if task.pull is not None:
         valid &= proof.resid[:, -1:] / white.y[:, -1:] > 0.75
     flags = xp.where(valid, gap, xp.inf), exact & valid, proof.unique & valid
-    return Solution(proof.coef, *(field[:, 0] for field in (loss, *flags)))
+    return Solution(proof.coef, *(field[:, 0] for field in (loss, *flags))), proof.dual
 
 
 def _finish_within(
@@ -109,7 +119,7 @@ def _finish_within(
     resid = frames.raw.y - frames.raw.fitted(coef)
     gap, enough = proven_gap(white, resid, shares, guess.dual if has_dual else None)
     no = xp.zeros(white.tau.shape, bool)
-    early = Proof(coef, resid, gap, no, no)
+    early = Proof(coef, resid, guess.dual, gap, no, no)
     later = only_if(xp, ~enough.all(), pivot_on, early)
     return Proof(*(xp.where(enough, *pair) for pair in zip(early, later, strict=True)))
 

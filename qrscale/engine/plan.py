@@ -1,9 +1,11 @@
 """Choosing the backend, from the size of the problem alone."""
 
 from dataclasses import replace
+from importlib import import_module
 
 from qrscale.backend import choose_backend
 from qrscale.backend.memory import require_memory
+from qrscale.backend.numpy_linalg import LARGE_ORDER
 from qrscale.direct.solver import Solver, numpy_seconds
 from qrscale.problem.options import Options
 from qrscale.problem.sample import Sample, Stream
@@ -13,7 +15,6 @@ from qrscale.screening.rounds import LEAST_BANDS
 RESULT_COPIES = 3  # of the coefficients, that exist at once
 SQUARE_COPIES = 10  # of a p x p matrix
 NARROW = 12  # columns up to which compiled kernels beat NumPy on a CPU
-WIDE = 128  # columns from which BLAS's threads speed up one problem's matrix products
 
 
 def solver_for_sample(options: Options, members: int, sample: Sample | Stream) -> Solver:
@@ -30,5 +31,6 @@ def solver_for(options: Options, members: int, rows: float, columns: int) -> Sol
     seconds = members * (sweeping + numpy_seconds(solved, columns))
     many_small = columns <= NARROW and rows < LEAST_BANDS * least_band(columns)
     backend = choose_backend(options.backend, seconds, many_small, options.progress)
-    backend = replace(backend, threaded_blas=members == 1 and columns >= WIDE)
+    if columns >= LARGE_ORDER:  # a BLAS that loads during the call could not be held to one thread
+        import_module("scipy.linalg")
     return Solver(backend, options.method)

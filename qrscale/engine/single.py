@@ -6,6 +6,7 @@ from qrscale.backend import Array
 from qrscale.direct import Solution, Solver, of_members
 from qrscale.engine import lasso
 from qrscale.engine.plan import solver_for, solver_for_sample
+from qrscale.engine.working_set import is_wide, solve_wide
 from qrscale.problem.options import Options
 from qrscale.problem.sample import Sample, Stream
 from qrscale.problem.whitening import require_usable
@@ -64,6 +65,10 @@ def solve_design(
     if penalty is None or not penalty.any():
         return _solve_rows(X, y, w, members, solver, options)
     X, penalty = np.asarray(X), np.atleast_2d(penalty)
+    if options.preprocess and not solver.backend.compiles and is_wide(len(X), penalty):
+        with solver.backend.scope():
+            every = np.ones(len(X)) if weights is None else weights
+            return solve_wide(X, y, every, penalty, members, solver)
     scales = lasso.column_scales(X)
     rows, row_weights = lasso.penalty_rows(scales, penalty)
     w = np.hstack([np.broadcast_to(1.0 if w is None else w, (len(penalty), len(X))), row_weights])

@@ -91,6 +91,7 @@ class Refits:
         members = Members.at(tau)
         zones = self.gauge.zones_holding(members, coef, rows, zero)
         whole = (zones.rows > WIDEST_BAND * table.n) | (not self.preprocess)
+        whole |= self.gauge.is_too_blurred(tau)
         zones = zones._replace(width=np.where(whole, np.inf, zones.width))
         return zones, list(map(gather_band(table, members, zones).rows.part, range(len(tau))))
 

@@ -10,16 +10,19 @@ as fast. The vertex itself and its proof are computed afterwards, in float64.
 from typing import NamedTuple
 
 from qrscale.backend.loops import while_active
-from qrscale.backend.primitives import Array, gram_solver
+from qrscale.backend.primitives import Array
 from qrscale.problem.batch import Batch, Guess, largest, total
 
-MAX_ITERATIONS = 60
+MAX_ITERATIONS = 100
 TO_BOUNDARY = 0.995  # the share of the longest feasible step that is taken
 # With mu this small beside a typical loss, the rows of the optimal vertex stand out.
 RESOLVED = 3e-6
 FEASIBLE = 1e-3  # the share of the first X'd that may be left
 RANGE = 1e7  # weights and residuals are held within this factor of typical ones, to fit float32
 FIRST_MU = 4.0  # beside a typical loss; a smaller one stalls when the start is far off
+HEAVY = 2.0  # typical weights: a heavier row starts with a larger mu, or its dual could not move
+CENTRING = 0.35  # the share of mu that the corrector aims at when the predictor gets nowhere
+TRUSTED_REACH = 0.25  # of the predictor: after less, its curvature would throw the corrector off
 
 
 class Point(NamedTuple):
@@ -33,13 +36,13 @@ class Point(NamedTuple):
     active: Array  # (B, 1)
 
 
-def interior_point(batch: Batch, tol: Array | None) -> Guess:
+def interior_point(batch: Batch, tol: Array | None, dtype: str = "float32") -> Guess:
     """Solve from coef = 0, until the vertex stands out or the relative gap is under `tol`."""
     xp = batch.xp
     y_unit, w_unit = batch.typical(batch.y), batch.typical(batch.w)
     y, w = xp.clip(batch.y / y_unit, -RANGE, RANGE), xp.clip(batch.w / w_unit, 1 / RANGE, RANGE)
-    unit = Batch(*(part.astype(xp.float32) for part in (batch.columns, y, w, batch.tau)))
-    low = ((batch.tau - 1) * w).astype(xp.float32)
+    unit = batch._make(part.astype(dtype) for part in (batch.columns, y, w, batch.tau))
+    low = ((batch.tau - 1) * w).astype(dtype)
     enough = (
         2 * y.shape[-1] * RESOLVED * unit.typical(unit.w * unit.y) * 4 * unit.tau * (1 - unit.tau)
     )
@@ -56,14 +59,16 @@ def interior_point(batch: Batch, tol: Array | None) -> Guess:
 
 
 def _centred_start(batch: Batch) -> Point:
-    """On the central path but for X'd = 0. Far rows start at their bounds, so outliers are free."""
+    """Near the central path but for X'd = 0. Far rows start at their bounds, so outliers are free."""
     xp, resid = batch.xp, batch.y
-    mu = FIRST_MU * xp.sqrt(batch.tau * (1 - batch.tau) + 1 / RANGE)
+    mu = (
+        FIRST_MU * xp.sqrt(batch.tau * (1 - batch.tau) + 1 / RANGE) * xp.maximum(batch.w / HEAVY, 1)
+    )
     width, half = mu / batch.w, abs(resid) / 2
     smaller = width + width * (width / (xp.sqrt(half * half + width * width) + half))
     over, under = smaller + xp.maximum(resid, 0), smaller - xp.minimum(resid, 0)
-    coef, gap = xp.zeros((len(mu), batch.columns.shape[1]), mu.dtype), 2 * resid.shape[-1] * mu
-    return Point(coef, over, under, mu / under, mu / over, gap, xp.ones_like(mu), mu > 0)
+    coef, gap = xp.zeros((len(mu), batch.columns.shape[1]), mu.dtype), 2 * total(mu)
+    return Point(coef, over, under, mu / under, mu / over, gap, xp.ones_like(gap), gap > 0)
 
 
 def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: Point) -> Point:
@@ -71,7 +76,7 @@ def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: 
     coef, over, under, to_low, to_high, gap = point[:6]
     resid, dual = over - under, low + to_low
     curvature = 1 / (over / to_high + under / to_low)
-    solve = gram_solver(batch.gram(curvature))
+    solve = batch.solver(curvature)
 
     def newton(aim: Array) -> tuple[Array, Array, Array, Array]:
         """The step in coef and dual, and the shares of its two rooms that the dual takes."""
@@ -85,9 +90,10 @@ def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: 
     # The predictor aims at mu = 0. How far it gets sets the corrector's aim.
     _, d_dual, rise, fall = newton(resid)
     reach = xp.minimum(length(xp.maximum(rise, -fall)), length(1 + xp.maximum(fall, -rise)))
-    mu = (1 - reach) ** 2 * xp.minimum(1 - reach, 0.5) * gap / (2 * over.shape[-1])
-    aim_over = mu / to_high + over * (rise - 1) * rise
-    aim_under = mu / to_low + under * (1 + fall) * fall
+    mu = CENTRING * (1 - reach) ** 3 * gap / (2 * over.shape[-1])
+    trust = xp.minimum(reach / TRUSTED_REACH, 1)
+    aim_over = mu / to_high + over * (rise - 1) * rise * trust
+    aim_under = mu / to_low + under * (1 + fall) * fall * trust
 
     d_coef, d_dual, rise, fall = newton(resid - aim_over + aim_under)
     d_over, d_under = aim_over + over * (rise - 1), aim_under - under * (1 + fall)

@@ -8,7 +8,7 @@ to the exact finish.
 from typing import NamedTuple
 
 from qrscale.backend.loops import while_active
-from qrscale.backend.primitives import Array, gram_solver
+from qrscale.backend.primitives import Array
 from qrscale.problem.batch import Batch, Guess, total
 
 MAX_STEPS = 100
@@ -36,7 +36,7 @@ def _step(batch: Batch, tol: Array | None, state: State) -> State:
     curvature = batch.w / (2 * xp.maximum(abs(resid), FLOOR * scale))
     dual = curvature * resid + (batch.tau - 0.5) * batch.w
     gradient = batch.column_sums(dual)
-    move = gram_solver(batch.gram(curvature))(gradient)
+    move = batch.solver(curvature)(gradient)
     enough = STALLED * scale * total(batch.w)
     if tol is not None:
         enough = xp.maximum(enough, tol * total(batch.losses(resid)) / STEPS_LEFT)

@@ -4,9 +4,10 @@ Member b minimises sum_i w_i rho_tau(y_i - x_i'coef). Its dual maximises y'd sub
 and (tau - 1) w <= d <= tau w. Rows of weight 0 are padding.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from qrscale.backend.primitives import Array, apply, namespace, pick
+from qrscale.backend.primitives import Array, apply, gram_solver, namespace, pick
 
 
 def total(values: Array) -> Array:
@@ -49,6 +50,10 @@ class Batch(NamedTuple):
             return (weights @ products.reshape(p * p, m).T).reshape(-1, p, p)
         scaled = self.columns * self.xp.sqrt(weights)[:, None]
         return scaled @ scaled.mT
+
+    def solver(self, weights: Array) -> Callable[[Array], Array]:
+        """Solves `gram(weights)` x = v."""
+        return gram_solver(self.gram(weights))
 
     def rows(self, index: Array) -> Array:
         """The design's rows (B, j, p) at an index (B, j)."""

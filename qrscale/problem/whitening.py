@@ -57,12 +57,41 @@ def whiten_stack(X: Array, w: Array) -> tuple[Array, Array]:
     return whiten_gram(counted.mT @ counted / (live.sum(-1)[:, None, None] + EPS))
 
 
+def whiten_closely(whitener: Array, columns: Array) -> Array:
+    """whitener' columns, with about six more digits left where its terms cancel.
+
+    Leading parts of few bits multiply and add up without rounding, and the rest is small.
+    """
+    xp, bits = namespace(columns), (52 - columns.shape[1].bit_length()) // 2
+
+    def unit(values: Array, axis: int) -> Array:
+        return xp.ldexp(1.0, xp.frexp(abs(values).max(axis, keepdims=True))[1])
+
+    def leading(values: Array) -> Array:
+        step = unit(values, 1) * 2.0**-bits
+        return xp.round(values / step) * step
+
+    sizes = unit(columns, 2)
+    whitener, columns = whitener * sizes, columns / sizes
+    left, right = leading(whitener), leading(columns)
+    return left.mT @ right + (left.mT @ (columns - right) + (whitener - left).mT @ columns)
+
+
 def triangle(X: np.ndarray) -> np.ndarray:
     """The R of X = QR."""
     require_usable(X)
     starts = range(0, len(X), QR_BLOCK_ROWS)
     blocks = [np.linalg.qr(X[at : at + QR_BLOCK_ROWS], "r") for at in starts]
     return np.linalg.qr(np.concatenate(blocks), "r") if len(blocks) > 1 else blocks[0]
+
+
+def whiten(X: np.ndarray, n: int | None = None) -> Whitening:
+    """For X itself, or for any n rows with the same cross-products."""
+    n = n or len(X)
+    whitener, trusted = whiten_gram((X.T @ X / n)[None])
+    if trusted[0]:
+        return Whitening(np.ones(X.shape[1], bool), whitener[0])
+    return whiten_triangle(triangle(X), n)
 
 
 def whiten_by_qr(X: np.ndarray) -> Whitening:

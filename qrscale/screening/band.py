@@ -1,5 +1,6 @@
 """Solve with the rows outside a band held to their sides, then check that they kept to them."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +24,15 @@ class Band(NamedTuple):
     members: Members
     centre: np.ndarray  # (B, p) the planes that gave the outer rows their sides
     rows: Ragged  # those in doubt
-    outer: np.ndarray  # (B, p) the sum of w x side over all the others
+    # The check loss is abs(r) / 2 plus a linear term. With that in the pull, every band is a
+    # median regression, which takes fewer iterations than one far out in a tail.
+    pull: np.ndarray  # (B, p) that term of all rows, and the other rows' w x side / 2
     allowed: np.ndarray | None = None  # (B,) about the absolute gap that the tolerance allows
 
     def take(self, index: np.ndarray) -> "Band":
         allowed = None if self.allowed is None else self.allowed[index]
         rows = Ragged.of([self.rows.part(b) for b in index])
-        return Band(self.members.take(index), self.centre[index], rows, self.outer[index], allowed)
+        return Band(self.members.take(index), self.centre[index], rows, self.pull[index], allowed)
 
 
 def gather_band(table: Table, members: Members, zones: Zones) -> Band:
@@ -38,7 +41,7 @@ def gather_band(table: Table, members: Members, zones: Zones) -> Band:
     rare = np.full(len(thin), 2 / (1 + max(table.n / (RARE_ROWS * table.rank), RARE_LEVERAGE)))
     sides = np.where(thin, 0.0, [-1.0, 1.0])
     outer, rows = table.sweep(passes.outer_sums, members, zones.coef, zones.width, sides, rare)
-    band = Band(members, zones.coef, rows, outer)
+    band = Band(members, zones.coef, rows, table.score(members, outer))
     if not thin.any():
         return band
     # In a tail, crossing a row of the bulk costs so much that a sample of them keeps a plane out.
@@ -51,13 +54,9 @@ def solve_band(
 ) -> Solution:
     """A member that is not proven on all rows comes back with an infinite gap."""
     members, sizes = band.members, band.rows.sizes
-    inner = solver.solve(
-        lambda some, rows: _task(table, band, some, rows),
-        np.maximum(sizes, table.rank) + 1,
-        table.p,
-    )
+    inner = solve_inside(table, band, solver)
     sums, changed = table.sweep(
-        passes.certificate, members, band.centre, inner.coef, most=2 * sizes
+        passes.certificate, members, band.centre, inner.coef, most=2 * sizes, surveyed=False
     )
     objective = passes.objective(members.tau, sums)
     strays = changed.without(band.rows)
@@ -81,25 +80,28 @@ def solve_band(
     return solution
 
 
+def solve_inside(table: Table, band: Band, solver: Solver) -> Solution:
+    """The solutions that hold if the other rows keep their sides."""
+    sizes = np.maximum(band.rows.sizes, table.rank) + 1
+    return solver.solve(partial(_task, table, band), sizes, table.p)
+
+
 def _joined(table: Table, band: Band, more: Ragged) -> Band:
     """The band with some of the outer rows."""
-    outer = band.outer.copy()
+    pull = band.pull.copy()
     for b in np.flatnonzero(more.sizes):
         X, y, w = table.rows_of(band.members.variant[b], more.part(b))
-        outer[b] -= w * np.sign(y - X @ band.centre[b]) @ X
-    rows = [np.sort(np.append(band.rows.part(b), more.part(b))) for b in range(len(outer))]
-    return band._replace(rows=Ragged.of(rows), outer=outer)
+        pull[b] -= w / 2 * np.sign(y - X @ band.centre[b]) @ X
+    rows = [np.sort(np.append(band.rows.part(b), more.part(b))) for b in range(len(pull))]
+    return band._replace(rows=Ragged.of(rows), pull=pull)
 
 
 def _task(table: Table, band: Band, some: Any, rows: int) -> Task:
     members = band.members.take(some)
     task = table.task(members, *band.rows.padded(some, rows - 1))  # the pull takes the last row
-    # The check loss is abs(r) / 2 plus a linear term. With that in the pull, every band is a
-    # median regression, which takes fewer iterations than one far out in a tail.
-    pull = table.score(members, band.outer[some])
     leash = np.where(thin_tails(table, members).any(-1, keepdims=True), TAIL_LEASH, LEASH)
     task = task._replace(
-        tau=np.full(len(some), 0.5), start=band.centre[some], pull=pull, leash=leash
+        tau=np.full(len(some), 0.5), start=band.centre[some], pull=band.pull[some], leash=leash
     )
     if band.allowed is None:
         return task

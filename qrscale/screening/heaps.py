@@ -5,13 +5,19 @@ the plane, so it is enough to find sides that make the score 0. Newton's method 
 sides that are linear in x, and a sample of the heap takes up the rest.
 """
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
-from qrscale.direct import Solution
+from qrscale.backend import Backend
+from qrscale.backend.primitives import EPS
+from qrscale.direct import Solution, Solver, Task
 from qrscale.screening import passes
 from qrscale.screening.newton import least_band
 from qrscale.screening.table import Members, Table
 from qrscale.screening.zones import TELLING_ROWS, Gauge
+from qrscale.simplex.finish import TIE_ROUNDINGS
 
 MAX_SWEEPS = 6
 LEAST_BANDS = 8  # a smaller heap is solved as quickly inside a band
@@ -20,6 +26,28 @@ SAMPLE_SHARE = 1 / 64
 SAMPLE_ROWS_PER_COLUMN = 200  # the error of a step is about the root of the inverse
 SPANNING = 1e-8  # least eigenvalue over the greatest, of a sample that holds the plane in place
 ROOM_USED = 0.9  # of what each sampled row has left, so that the optimum is unique too
+
+
+class Candidates(NamedTuple):
+    coef: np.ndarray  # (B, p)
+    zero: np.ndarray  # (B,) residuals up to this size lie on them
+
+    @classmethod
+    def without_rounding(cls, coef: np.ndarray) -> "Candidates":
+        return cls(coef, np.zeros(len(coef)))
+
+
+def sampled_planes(gauge: Gauge, members: Members, solver: Solver, start: np.ndarray) -> Candidates:
+    """The sample's exact solutions, which lie on any heap that holds the whole table's."""
+
+    def task(some: np.ndarray, _: int) -> Task:
+        task = gauge.table.task(members.take(some), gauge.index[None], gauge.stands_for)
+        return task._replace(start=start[some])
+
+    on_host = replace(solver, backend=Backend(progress=False))
+    coef = on_host.solve(task, np.full(len(start), len(gauge.index)), gauge.table.p).coef
+    terms = np.median(abs(coef) @ abs(gauge.X).T, axis=-1)
+    return Candidates(coef, 2 * TIE_ROUNDINGS * EPS * terms)
 
 
 def flat_planes(gauge: Gauge, members: Members) -> np.ndarray:
@@ -34,10 +62,10 @@ def flat_planes(gauge: Gauge, members: Members) -> np.ndarray:
     return coef
 
 
-def prove_heaps(table: Table, gauge: Gauge, members: Members, coef: np.ndarray) -> Solution:
+def prove_heaps(gauge: Gauge, members: Members, planes: Candidates) -> Solution:
     """`exact` says which planes lie on a heap and are optimal."""
-    count = len(coef)
-    heap = _promising_heaps(gauge, members, coef)
+    table, count, (coef, zero) = gauge.table, len(members.tau), planes
+    heap = _promising_heaps(gauge, members, coef, zero)
     active = np.flatnonzero(heap > LEAST_BANDS * least_band(table.rank))
     rate = np.maximum(SAMPLE_SHARE, SAMPLE_ROWS_PER_COLUMN * table.rank / np.maximum(heap, 1))
     slopes, last_norm = np.zeros_like(coef), np.full(count, np.inf)
@@ -46,7 +74,7 @@ def prove_heaps(table: Table, gauge: Gauge, members: Members, coef: np.ndarray) 
         if not len(active):
             break
         some = members.take(active)
-        arguments = coef[active], slopes[active], rate[active].astype(np.float32)
+        arguments = coef[active], zero[active], slopes[active], rate[active].astype(np.float32)
         sums, sampled = table.sweep(passes.heap_sums, some, *arguments)
         objective[active] = passes.objective(some.tau, sums[:, :2])
         scores = table.score(some, sums[:, 2:]) @ table.whitener
@@ -60,14 +88,16 @@ def prove_heaps(table: Table, gauge: Gauge, members: Members, coef: np.ndarray) 
     return Solution(coef.copy(), objective, np.where(proven, 0, np.inf), proven, proven.copy())
 
 
-def _promising_heaps(gauge: Gauge, members: Members, coef: np.ndarray) -> np.ndarray:
+def _promising_heaps(
+    gauge: Gauge, members: Members, coef: np.ndarray, zero: np.ndarray
+) -> np.ndarray:
     """About how many rows lie on each plane; 0 where they are plainly too few to hold it."""
     resid = gauge.residuals(members, coef)
-    tied = resid == 0
+    tied = abs(resid) <= zero[:, None]
     if tied.sum(-1).max() < TELLING_ROWS:
         return np.zeros(len(coef))
     w = gauge.responses(members.variant)[1] * gauge.stands_for
-    score = (w * (members.tau[:, None] - 0.5 + np.sign(resid) / 2)) @ gauge.X
+    score = (w * (members.tau[:, None] - 0.5 + np.sign(resid) * ~tied / 2)) @ gauge.X
     score = score if members.pull is None else score + members.pull
     needed = 2 * np.linalg.norm(score @ gauge.table.whitener, axis=-1)
     return tied @ gauge.stands_for * (needed < LENIENCE * (w * tied).sum(-1))

@@ -31,9 +31,9 @@ def least_band(rank: int) -> int:
     return 16 * rank + 48
 
 
-def narrow(table: Table, gauge: Gauge, members: Members, zones: Zones) -> Zones:
+def narrow(gauge: Gauge, members: Members, zones: Zones) -> Zones:
     """Sweep while that costs less than solving the rows that it would remove."""
-    zones = Zones(*(field.copy() for field in zones))
+    table, zones = gauge.table, Zones(*(field.copy() for field in zones))
     ratio = table.backend.swept_per_solved / (
         ALONE_COST if len(members.tau) < SHARING_MEMBERS else 1
     )
@@ -44,7 +44,7 @@ def narrow(table: Table, gauge: Gauge, members: Members, zones: Zones) -> Zones:
         if not len(active):
             break
         before = zones.take(active)
-        after = _newton_step(table, gauge, members.take(active), before)
+        after = _newton_step(gauge, members.take(active), before)
         for field, new in zip(zones, after, strict=True):
             field[active] = new
         # A zone that narrows and keeps its rows is closing in on a heap of tied rows.
@@ -53,8 +53,8 @@ def narrow(table: Table, gauge: Gauge, members: Members, zones: Zones) -> Zones:
     return zones
 
 
-def _newton_step(table: Table, gauge: Gauge, members: Members, zones: Zones) -> Zones:
-    rank = table.rank
+def _newton_step(gauge: Gauge, members: Members, zones: Zones) -> Zones:
+    table, rank = gauge.table, gauge.table.rank
     wanted = min(HESSIAN_ROWS_PER_COLUMN * rank, 25 * rank + 1000)
     rate = np.where(zones.rows > wanted, wanted / zones.rows, 2.0).astype(np.float32)
     sums, near = table.sweep(passes.smoothed_sums, members, zones.coef, zones.width, rate)

@@ -126,12 +126,12 @@ def certificate(block: Block, variant: Array, centre: Array, coef: Array) -> tup
 
 
 def heap_sums(
-    block: Block, variant: Array, coef: Array, slopes: Array, rate: Array
+    block: Block, variant: Array, coef: Array, zero: Array, slopes: Array, rate: Array
 ) -> tuple[Array, Array]:
     """The residuals summed above and below, the sum of w x side, and a sample of the heap."""
     block, xp = block.of(variant), namespace(coef)
     resid = block.residuals(coef)
-    tied = resid == 0
-    sides = xp.sign(resid) + tied * (slopes @ block.X.T).clip(-HEAP_SIDE, HEAP_SIDE)
+    tied = abs(resid) <= zero[:, None]
+    sides = xp.where(tied, (slopes @ block.X.T).clip(-HEAP_SIDE, HEAP_SIDE), xp.sign(resid))
     sums = xp.concatenate([block.above_and_below(resid), block.weighted(sides) @ block.X], axis=1)
     return sums, tied & (block.priority < rate[:, None])

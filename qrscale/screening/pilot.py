@@ -38,7 +38,7 @@ def fit_pilot(table: Table, members: Members, solver: Solver) -> tuple[np.ndarra
 
 
 def _fit(table: Table, members: Members, solver: Solver, size: int) -> np.ndarray:
-    index, stands_for = table.sample(size)
+    index, stands_for = table.sample(size)[:2]
 
     def task(some: np.ndarray, rows: int) -> Task:
         scale = np.append(stands_for, np.zeros(rows - len(index)))

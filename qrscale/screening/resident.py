@@ -7,12 +7,16 @@ import numpy as np
 from qrscale.backend import Array, Backend
 from qrscale.backend.primitives import gather_rows
 from qrscale.backend.tally import Combine, Tally
-from qrscale.problem.whitening import Whitening
+from qrscale.direct.solver import numpy_seconds
+from qrscale.problem.levels import find_category
+from qrscale.problem.whitening import Whitening, whiten
 from qrscale.screening.passes import Block
 from qrscale.screening.table import ROWS_PER_COLUMN, Table, Work
 
 PROBE_ROWS = 4096
 LEAST_STRIDE = 8  # a denser probe would save too little of the work on all rows
+LEAST_LEVELS = 32  # fewer dummies cost less than finding them
+BAND_ROWS_PER_COLUMN = 100  # what screening a category's dense columns amounts to
 
 
 class ResidentTable(Table):
@@ -31,11 +35,22 @@ class ResidentTable(Table):
         self.X, self.y = backend.place(X), backend.place(y)
         self.w = None if w is None else backend.place(w)
         self._surveyed_blocks: dict[int, tuple[np.ndarray, Block]] = {}
+        if isinstance(self.X, np.ndarray):
+            self.category = find_category(self.X, backend, self._absorbing_pays)
         if whitening:
             self.kept, self.whitener = whitening
-            return
-        stride = self.n // max(PROBE_ROWS, ROWS_PER_COLUMN * self.p)
-        self._whiten(np.ascontiguousarray(X[::stride]) if stride >= LEAST_STRIDE else np.asarray(X))
+        elif self.category:
+            self.kept, self.whitener = whiten(self.category.root(self.p), self.n)
+        else:
+            stride = self.n // max(PROBE_ROWS, ROWS_PER_COLUMN * self.p)
+            probe = np.ascontiguousarray(X[::stride]) if stride >= LEAST_STRIDE else np.asarray(X)
+            self._whiten(probe)
+
+    def _absorbing_pays(self, dummies: int) -> bool:
+        """Whether all rows without so many columns are solved sooner than a band with them."""
+        band = min(self.n, BAND_ROWS_PER_COLUMN * self.p)
+        absorbed = numpy_seconds(self.n, self.p - dummies) + numpy_seconds(2 * self.p, self.p)
+        return dummies >= LEAST_LEVELS and absorbed < numpy_seconds(band, self.p)
 
     @cached_property
     def _stored(self) -> list[tuple[range, Block]]:
@@ -52,14 +67,16 @@ class ResidentTable(Table):
         return self.backend.fold(lambda stored: work(*stored), self._stored, label, combine)
 
     def _mark(self, work: Work, label: str) -> Tally:
-        return self.fold(work, label)
+        return self._fold(work, label)
 
     def take(self, variant: np.ndarray, index: np.ndarray) -> tuple[Array, Array, Array]:
+        return gather_rows(self.X, index), *self.responses(variant, index)
+
+    def responses(self, variant: np.ndarray, index: np.ndarray) -> tuple[Array, Array]:
         def of(values: Array) -> Array:
             return values.take(index) if len(values) == 1 else values[variant[:, None], index]
 
-        X = gather_rows(self.X, index)
-        return X, of(self.y), np.ones(index.shape) if self.w is None else of(self.w)
+        return of(self.y), np.ones(index.shape) if self.w is None else of(self.w)
 
     def prepare_all(self) -> None:
         """Every row is at hand."""

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrscale.backend.primitives import EPS
 from qrscale.direct import Solution, Solver
-from qrscale.direct.kernel import store
+from qrscale.direct.kernel import joined, store
+from qrscale.screening.absorbed import solve_absorbed
 from qrscale.screening.band import gather_band, solve_band
-from qrscale.screening.heaps import flat_planes, prove_heaps
+from qrscale.screening.heaps import Candidates, flat_planes, prove_heaps, sampled_planes
 from qrscale.screening.newton import least_band, narrow
 from qrscale.screening.pilot import fit_pilot
 from qrscale.screening.table import Members, Table
@@ -17,9 +17,7 @@ from qrscale.screening.zones import Gauge, Zones
 
 WIDEST_BAND = 0.4  # a band with a larger share of the rows saves nothing
 WIDENING = 3
-# Sums over nearly collinear columns are rounded. They can stand for the outer rows only while
-# that is this small beside the share of rows in the tail.
-TAIL_BLUR = 1e-4
+CROWDED_SAMPLES = 12  # a zone with so many times the sample's rows repays looking for a heap
 # Screening costs more than it saves on fewer rows than this many least bands, or than this
 # number over all the members.
 LEAST_BANDS = 8
@@ -27,7 +25,7 @@ LEAST_SCREENED = 2**13
 
 
 class Start(NamedTuple):
-    """Planes known to be near the solutions, in place of a pilot's."""
+    """Candidates known to be near the solutions, in place of a pilot's."""
 
     coef: np.ndarray  # (B, p)
     rows: np.ndarray  # (B,) about how many lie in a zone that holds a solution
@@ -48,43 +46,60 @@ def solve_table(
     preprocess: bool,
     start: Start | None = None,
 ) -> Solution:
+    if not (preprocess and table.category and members.pull is None):
+        return _solve_dense(table, members, solver, tol, preprocess, start)
+    solution = solve_absorbed(table, table.category, members, solver)
+    if len(rest := np.flatnonzero(~solution.exact)):
+        arguments = solver, tol, preprocess, start and start.take(rest)
+        store(solution, rest, _solve_dense(table, members.take(rest), *arguments))
+    return solution
+
+
+def _solve_dense(
+    table: Table,
+    members: Members,
+    solver: Solver,
+    tol: float | None,
+    preprocess: bool,
+    start: Start | None,
+) -> Solution:
     count = len(members.tau)
     gauge = Gauge(table) if preprocess and worth_screening(table.n, table.rank, count) else None
-    if gauge is None or _is_too_blurred(gauge, members.tau):
+    if gauge is None or gauge.is_too_blurred(members.tau).any():
         return solve_whole(table, members, solver, tol, None if start is None else start.coef)
     parts: list[Solution] = []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
         if parts:
             table.forget_marks()
         parts.append(_screen(gauge, members.take(some), solver, tol, start and start.take(some)))
-    return Solution(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _is_too_blurred(gauge: Gauge, tau: np.ndarray) -> bool:
-    blur = EPS * (gauge.column_sizes @ abs(gauge.table.whitener)).max()
-    return blur > TAIL_BLUR * np.minimum(tau, 1 - tau).min()
+    return joined(parts)
 
 
 def _screen(
     gauge: Gauge, members: Members, solver: Solver, tol: float | None, start: Start | None
 ) -> Solution:
-    table = gauge.table
-    solution = prove_heaps(
-        table, gauge, members, start.coef if start else flat_planes(gauge, members)
-    )
+    first = start.coef if start else flat_planes(gauge, members)
+    solution = prove_heaps(gauge, members, Candidates.without_rounding(first))
     rest = np.flatnonzero(~solution.exact)
-    if len(rest):
-        members = members.take(rest)
-        coef, rows = start.take(rest) if start else fit_pilot(table, members, solver)
-        zones = narrow(table, gauge, members, gauge.zones_holding(members, coef, rows))
-        store(solution, rest, _solve_zones(table, gauge, members, solver, tol, zones))
+    if not len(rest):
+        return solution
+    some = members.take(rest)
+    coef, rows = start.take(rest) if start else fit_pilot(gauge.table, some, solver)
+    zones = narrow(gauge, some, gauge.zones_holding(some, coef, rows))
+    (crowded,) = np.nonzero(zones.rows > CROWDED_SAMPLES * len(gauge.index))
+    if len(crowded):
+        some = some.take(crowded)
+        planes = sampled_planes(gauge, some, solver, zones.coef[crowded])
+        store(solution, rest[crowded], prove_heaps(gauge, some, planes))
+    zones, rest = zones.take(~solution.exact[rest]), rest[~solution.exact[rest]]
+    store(solution, rest, _solve_zones(gauge, members.take(rest), solver, tol, zones))
     return solution
 
 
 def _solve_zones(
-    table: Table, gauge: Gauge, members: Members, solver: Solver, tol: float | None, zones: Zones
+    gauge: Gauge, members: Members, solver: Solver, tol: float | None, zones: Zones
 ) -> Solution:
-    count = len(members.tau)
+    table, count = gauge.table, len(members.tau)
     solution = Solution(
         zones.coef.copy(), np.zeros(count), np.full(count, np.inf), *np.zeros((2, count), bool)
     )

@@ -35,13 +35,13 @@ class StreamedTable(Table):
         return self.stream.fold(on_chunk, self.backend, label, combine)
 
     def sweep(
-        self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray, most: Any = np.inf
+        self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray, **options: Any
     ) -> tuple[np.ndarray, Ragged]:
         # Sums about different planes would add up to a false proof.
         planes = [array.tobytes() for array in (members.tau, *arrays)]
         what = "quantiles, options, library versions and kind of hardware"
         require_same(what, planes, self.stream.distributed)
-        return super().sweep(kernel, members, *arrays, most=most)
+        return super().sweep(kernel, members, *arrays, **options)
 
     def _mark(self, work: Work, label: str) -> Tally:
         fetch, count = self.backend.fetch, 0
@@ -60,7 +60,7 @@ class StreamedTable(Table):
             parts = [block.X, block.y.T] + ([] if block.w is None else [block.w.T])
             return *tally, new + rows.start, np.hstack([fetch(part, new) for part in parts])
 
-        *tally, new, values = self.fold(keeping, label)
+        *tally, new, values = self._fold(keeping, label)
         if len(new):
             held = np.concatenate([self.held, new])
             order = held.argsort(kind="stable")

@@ -14,6 +14,7 @@ import numpy as np
 from qrscale.backend import Array, Backend
 from qrscale.backend.tally import Combine, Tally
 from qrscale.direct import Ragged, Task, of_members
+from qrscale.problem.levels import Category
 from qrscale.problem.whitening import Whitening, triangle, whiten_gram, whiten_triangle
 from qrscale.screening import passes
 from qrscale.screening.passes import Block
@@ -54,11 +55,21 @@ class Survey(NamedTuple):
     priority: np.ndarray  # theirs
 
 
+class Drawn(NamedTuple):
+    index: np.ndarray  # (m,) row numbers
+    stands_for: np.ndarray  # (m,) so many rows
+    nearness: np.ndarray  # (m,)
+    X: np.ndarray  # (m, p)
+    y: np.ndarray  # (1, m) of the first variant
+    w: np.ndarray
+
+
 class Table(ABC):
     """Rows X (n, p) with R variants of the response and weights."""
 
     kept: np.ndarray
     whitener: np.ndarray
+    category: Category | None = None  # a large one, if X has it and is in the host's memory
 
     def __init__(
         self, n: int, p: int, mean_weight: float | None, backend: Backend, members: int
@@ -75,11 +86,15 @@ class Table(ABC):
 
     @abstractmethod
     def _mark(self, work: Work, label: str) -> Tally:
-        """`fold`, for work whose tally ends in row numbers that `take` will be asked for."""
+        """`_fold`, for work whose tally ends in row numbers that `take` will be asked for."""
 
     @abstractmethod
     def take(self, variant: np.ndarray, index: np.ndarray) -> tuple[Array, Array, Array]:
         """X, y and w at the rows `index` (1 or B, m), which were sampled or marked."""
+
+    def responses(self, variant: np.ndarray, index: np.ndarray) -> tuple[Array, Array]:
+        """`take` without X."""
+        return self.take(variant, index)[1:]
 
     @abstractmethod
     def prepare_all(self) -> None:
@@ -141,6 +156,7 @@ class Table(ABC):
         backend, rate = self.backend, np.float32(self.pilot_rows / self.n)
 
         def work(rows: range, block: Block) -> Tally:
+            block = self._surveyed(rows, block)
             sums, mask = backend.run(passes.census, block, rate)
             found = backend.true_positions(mask)
             found = found[found < len(rows)]
@@ -159,12 +175,14 @@ class Table(ABC):
     def pilot_rows(self) -> int:
         return max(self.gauge_rows, min(int(LONG_TABLE_SHARE * self.n), LONGEST_SAMPLE))
 
-    def sample(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """About so many random rows, the important ones likelier, and how many each stands for."""
+    def sample(self, size: int) -> Drawn:
+        """About so many random rows, the important ones likelier."""
         rate = size / self.n
         index = self.survey.sampled[self.survey.priority < rate]
-        X, _, w = self.rows_of(0, index)
-        return index, passes.stands_for(passes.nearness(X, self.sketch), w, self.mean_weight, rate)
+        X, y, w = self.rows_of(0, index)
+        nearness = passes.nearness(X, self.sketch)
+        stands_for = passes.stands_for(nearness, w, self.mean_weight, rate)
+        return Drawn(index, stands_for, nearness, X, y[None], w[None])
 
     # Passes
 
@@ -173,11 +191,17 @@ class Table(ABC):
         return self._fold(lambda rows, raw: work(rows, self._surveyed(rows, raw)), label, combine)
 
     def sweep(
-        self, kernel: Callable[..., Any], members: Members, *arrays: np.ndarray, most: Any = np.inf
+        self,
+        kernel: Callable[..., Any],
+        members: Members,
+        *arrays: np.ndarray,
+        most: Any = np.inf,
+        surveyed: bool = True,
     ) -> tuple[np.ndarray, Ragged]:
         """One pass for all members: the kernel's sums, and the rows that it marks for each.
 
-        Once a member has more than `most` marks, its further ones may be left out.
+        Once a member has more than `most` marks, its further ones may be left out. A kernel that
+        needs no nearness or priority is spared the cost of `surveyed` blocks.
         """
         backend, count = self.backend, len(members.tau)
         filled = np.minimum(np.arange(backend.padded(count, steps=4)), count - 1)
@@ -186,7 +210,9 @@ class Table(ABC):
         room[:count] = most
 
         def work(rows: range, block: Block) -> Tally:
-            sums, mask = backend.run(kernel, block, *arguments)
+            sums, mask = backend.run(
+                kernel, self._surveyed(rows, block) if surveyed else block, *arguments
+            )
             member, row = np.divmod(backend.true_positions(mask), mask.shape[1])
             wanted = (room[member] >= 0) & (row < len(rows))
             member = member[wanted]

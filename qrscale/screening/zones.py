@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend.primitives import EPS
-from qrscale.screening import passes
 from qrscale.screening.table import Members, Table
 
 TELLING_ROWS = 24  # sampled rows within a distance that tell the density there
+# Sums over nearly collinear columns are rounded. They can stand for the outer rows only while
+# that is this small beside the share of rows in the tail.
+TAIL_BLUR = 1e-4
 
 
 class Zones(NamedTuple):
@@ -26,10 +28,14 @@ class Zones(NamedTuple):
 class Gauge:
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.index, self.stands_for = table.sample(table.gauge_rows)
-        X, *self._first = map(np.asarray, table.take(np.zeros(1, int), self.index[None]))
-        self.X, self.nearness = X[0], passes.nearness(X[0], table.sketch)
+        self.index, self.stands_for, self.nearness, self.X, *self._first = table.sample(
+            table.gauge_rows
+        )
         self.column_sizes = np.sqrt(self.stands_for @ self.X**2 / table.n)
+
+    def is_too_blurred(self, tau: np.ndarray) -> np.ndarray:
+        blur = EPS * (self.column_sizes @ abs(self.table.whitener)).max()
+        return blur > TAIL_BLUR * np.minimum(tau, 1 - tau)
 
     def zones(self, members: Members, coef: np.ndarray, width: Any, rows: np.ndarray) -> Zones:
         """Zones of this width, with more rows than expected where the sample shows a heap."""
@@ -64,7 +70,7 @@ class Gauge:
         """y and w, each (1 or B, sampled)."""
         if not variant.any():
             return self._first
-        return [np.asarray(part) for part in self.table.take(variant, self.index[None])[1:]]
+        return [np.asarray(part) for part in self.table.responses(variant, self.index[None])]
 
     def residuals(self, members: Members, coef: np.ndarray) -> np.ndarray:
         return self.responses(members.variant)[0] - coef @ self.X.T

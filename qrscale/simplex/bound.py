@@ -1,6 +1,6 @@
 """A proven bound on how far any point is from the optimum, for stopping early."""
 
-from qrscale.backend.primitives import TINY, Array, gram_solver
+from qrscale.backend.primitives import TINY, Array
 from qrscale.problem.batch import Batch, largest, total
 
 WIDTH_TRIALS = 3
@@ -21,7 +21,7 @@ def proven_gap(
     size = abs(resid) * (batch.w > 0)
     dual = xp.where((size == largest(size)) & (size > 0), xp.where(resid > 0, high, low), dual)
     room = xp.maximum(xp.minimum(dual - low, high - dual), 0)
-    used = batch.fitted(gram_solver(batch.gram(room))(batch.column_sums(dual)))
+    used = batch.fitted(batch.solver(room)(batch.column_sums(dual)))
     dual = dual - room * used
     within = largest(abs(used) * (room > 0)) <= 1
     balanced = largest(abs(batch.column_sums(dual))) <= 1e-13 * total(abs(dual))

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from qrscale.backend.loops import only_if, while_active
-from qrscale.backend.primitives import EPS, TINY, Array, apply, gram_solver, invert, pick
+from qrscale.backend.primitives import EPS, Array, added, apply, invert, pick
 from qrscale.problem.batch import Batch, Guess, largest, total
+from qrscale.problem.whitening import whiten_closely
 from qrscale.simplex.bound import proven_gap
 from qrscale.simplex.crossover import nearest_vertex
 from qrscale.simplex.pivot import (
     INFINITESIMAL,
-    PARALLEL,
     Box,
     Prices,
     Vertex,
@@ -21,7 +21,7 @@ from qrscale.simplex.pivot import (
 TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
 AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
-WIDEST_PARALLEL = 1e-4  # an angle at which rows must still count, however blurred
+LARGEST_BLUR = 1e-13  # of a whitened row, well under the angle at which rows count as parallel
 MAX_ROUNDS = 60
 LEAST_SCALE = 1e-200  # of residuals, so that the infinitesimals that order ties do not underflow
 UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
@@ -41,7 +41,6 @@ class Setting(NamedTuple):
     frames: Frames
     sizes: Batch  # the raw batch in absolute values
     box: Box
-    scale: Array  # (B, 1) of a typical residual
     full_rank: Array  # (B, 1)
     shares: Array | None  # (B, m) of each row's loss, that the gap may be
 
@@ -53,6 +52,7 @@ class Checked(NamedTuple):
     prices: Prices
     coef: Array  # (B, p) raw
     resid: Array  # (B, m)
+    scale: Array  # (B, 1) of a typical residual
     tied: Array  # (B, m) on the plane
     sound: Array  # (B, 1) the basis is well enough conditioned to believe
     active: Array  # (B, 1) more pivots are needed
@@ -61,6 +61,7 @@ class Checked(NamedTuple):
 class Proof(NamedTuple):
     coef: Array  # (B, p) raw
     resid: Array  # (B, m)
+    dual: Array  # (B, m) it proves the members that are exact
     gap: Array  # (B, 1) loss minus the dual objective
     exact: Array  # (B, 1)
     unique: Array  # (B, 1)
@@ -71,27 +72,31 @@ def finish(frames: Frames, guess: Guess, shares: Array | None) -> Proof:
 
     With `shares`, a member stops short of that once its gap is within them.
     """
+    sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
+    frames = _sharpened(frames, sizes)
     white, xp = frames.white, frames.white.xp
     lengths = xp.sqrt((white.columns**2).sum(-2))
-    sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
-    # Whitening rounds each row, and the more so the nearer the columns are to collinear.
-    blur = EPS * largest(apply(abs(frames.whitener).mT, sizes.columns.mean(-1)))
-    box = Box(*white.dual_bounds(), lengths, xp.clip(blur, PARALLEL, WIDEST_PARALLEL))
+    box = Box(*white.dual_bounds(), lengths)
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
-    scale = xp.maximum(white.typical(resid), LEAST_SCALE)
     basis, full_rank = nearest_vertex(white, resid, lengths)
     margin = AT_BOUND * white.w
     dual = xp.where(guess.dual > box.low + margin, guess.dual, box.low)
     dual = xp.where(dual < box.high - margin, dual, box.high)
-    setting = Setting(frames, sizes, box, scale, full_rank, shares)
+    setting = Setting(frames, sizes, box, full_rank, shares)
     checked = while_active(xp, MAX_ROUNDS, _round, (setting,), _check(setting, basis, dual))
     coef, resid = checked.coef, checked.resid
     gap = total(white.losses(resid) - checked.vertex.dual * resid)
     exact = checked.sound & (checked.prices.excess <= checked.prices.rounding).all(-1)[:, None]
-    duals = 2 * xp.sqrt(total((checked.vertex.dual / (white.w + TINY)) ** 2))
-    flat = xp.maximum(UNIQUE_MARGIN, blur * duals) * white.w
-    unique = _is_unique(white, box, checked, exact, flat, scale)
-    return Proof(coef, resid, gap, exact, unique)
+    dual = added(checked.vertex.dual, checked.vertex.basis, checked.prices.change)
+    return Proof(coef, resid, dual, gap, exact, _is_unique(white, box, checked, exact))
+
+
+def _sharpened(frames: Frames, sizes: Batch) -> Frames:
+    """Whitening rounds the rows of nearly collinear columns so much that it hides which depend."""
+    raw, white, whitener = frames
+    blurred = EPS * apply(abs(whitener).mT, sizes.columns.mean(-1)).max() > LARGEST_BLUR
+    columns = only_if(raw.xp, blurred, lambda: whiten_closely(whitener, raw.columns), white.columns)
+    return frames._replace(white=white._replace(columns=columns))
 
 
 def _round(setting: Setting, checked: Checked) -> Checked:
@@ -103,7 +108,7 @@ def _round(setting: Setting, checked: Checked) -> Checked:
 
 
 def _check(setting: Setting, basis: Array, dual: Array) -> Checked:
-    (raw, white, whitener), sizes, box, scale, full_rank, shares = setting
+    (raw, white, whitener), sizes, box, full_rank, shares = setting
     xp = raw.xp
     inverse = invert(xp.where(full_rank[..., None], white.rows(basis), xp.eye(basis.shape[-1])))
     rows, y = raw.rows(basis), pick(raw.y, basis)
@@ -119,6 +124,7 @@ def _check(setting: Setting, basis: Array, dual: Array) -> Checked:
     limits = rounding + steady * box.lengths, rounding + tilt * box.lengths
     coef, resid, tied = _ties(setting.frames, coef, resid, *limits)
     dual = xp.where(tied, dual, xp.where(resid > 0, box.high, box.low))
+    scale = xp.maximum(white.typical(resid), LEAST_SCALE)
     vertex = Vertex(basis, inverse, dual, untied_distance(white, resid, tied, scale))
     conditioned = largest(edges * pick(box.lengths, basis) ** 2) < MAX_CONDITION**2
     sound = full_rank & conditioned & xp.isfinite(tilt)
@@ -126,7 +132,7 @@ def _check(setting: Setting, basis: Array, dual: Array) -> Checked:
     active = full_rank & prices.violated
     if shares is not None:
         active &= ~proven_gap(white, resid, shares)[1]
-    return Checked(vertex, prices, coef, resid, tied, sound, active)
+    return Checked(vertex, prices, coef, resid, scale, tied, sound, active)
 
 
 def _ties(
@@ -141,7 +147,7 @@ def _ties(
     sure, candidates = abs(resid) <= surely, (abs(resid) <= perhaps) & live
 
     def settled() -> tuple[Array, Array, Array]:
-        solve = gram_solver(white.gram(candidates * 1.0))
+        solve = white.solver(candidates * 1.0)
         through_all = coef + apply(whitener, solve(white.column_sums(resid * candidates)))
         left = raw.y - raw.fitted(through_all)
         fits = ~(candidates & ~(abs(left) <= surely)).any(-1, keepdims=True)
@@ -152,11 +158,9 @@ def _ties(
     return only_if(xp, crowded, settled, (coef, resid, sure))
 
 
-def _is_unique(
-    white: Batch, box: Box, checked: Checked, exact: Array, flat: Array, scale: Array
-) -> Array:
+def _is_unique(white: Batch, box: Box, checked: Checked, exact: Array) -> Array:
     """An optimum is unique if it stays one when the rows on its plane hold it a little less."""
-    xp, basis = white.xp, checked.vertex.basis
+    xp, basis, flat = white.xp, checked.vertex.basis, UNIQUE_MARGIN * white.w
     clear = (checked.prices.excess < -pick(flat, basis)).all(-1, keepdims=True)
     doubtful = exact & ~clear
 
@@ -165,7 +169,7 @@ def _is_unique(
             low=box.low + flat * checked.tied, high=box.high - flat * checked.tied
         )
         vertex = checked.vertex._replace(dual=xp.clip(checked.vertex.dual, *narrow[:2]))
-        real = INFINITESIMAL**0.5 * scale
+        real = INFINITESIMAL**0.5 * checked.scale
         start, limit = (vertex, price(white, narrow, vertex)), MAX_ROUNDS * basis.shape[-1]
         descent = descend(white, narrow, start, doubtful, limit, real)
         return (descent.longest < real) & ~descent.prices.violated

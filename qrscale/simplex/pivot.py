@@ -25,7 +25,6 @@ class Box(NamedTuple):
     low: Array  # (B, m)
     high: Array  # (B, m)
     lengths: Array  # (1 or B, m)
-    parallel: Array = PARALLEL  # (1 or B, 1) more than that where the rows themselves are blurred
 
 
 class Vertex(NamedTuple):
@@ -88,7 +87,7 @@ def long_step(batch: Batch, box: Box, far: Array, descent: Descent) -> Descent:
     change = pick(prices.change, slot)
     # How fast each residual falls along the edge. Passing a row sends its dual to the far bound.
     fall = batch.fitted(apply(vertex.inverse, leaving * -xp.sign(change)))
-    speed = abs(fall) * (abs(fall) > box.parallel * pick(prices.edges, slot) * box.lengths)
+    speed = abs(fall) * (abs(fall) > PARALLEL * pick(prices.edges, slot) * box.lengths)
     beyond = xp.where(fall > 0, box.low, box.high)
     gain = abs(beyond - vertex.dual) * speed
     ahead = gain > 0

@@ -1,0 +1,96 @@
+"""The lasso on a wide design, solved on the few columns that may leave 0.
+
+A column can stay at 0 if its product with the dual of the others' solution is under its penalty.
+"""
+
+import numpy as np
+
+from qrscale.direct import Solution, Solver, Task, of_members
+from qrscale.direct.kernel import approximate, joined, solve_with_dual
+from qrscale.engine import lasso
+from qrscale.problem.whitening import require_usable, whiten
+from qrscale.screening import Members
+
+LEAST_COLUMNS = 200  # fewer are solved sooner all at once
+COLUMNS_PER_ROW = 0.25  # and so are fewer than this, since screening then spares most rows
+LEAST_JOINING = 64  # columns in a round: fewer make it hardly cheaper
+NEARLY = 0.85  # of its penalty: a column whose product is this large may yet leave 0
+LOOSE_ROUNDS = 6
+LOOSE_TOL = 0.05
+MARGIN = 1e-7  # of the largest product that a column could have: far above the dual's rounding
+
+
+def is_wide(rows: int, penalty: np.ndarray) -> bool:
+    return (penalty > 0).sum(-1).min() >= max(LEAST_COLUMNS, COLUMNS_PER_ROW * rows)
+
+
+def solve_wide(
+    X: np.ndarray,
+    y: np.ndarray,
+    w: np.ndarray,
+    penalty: np.ndarray,
+    members: Members,
+    solver: Solver,
+) -> Solution:
+    """y is (1 or R, n), w is (n,) and penalty is (1 or R, p)."""
+    require_usable(X)
+    method = "ipm" if solver.method == "auto" else solver.method
+
+    def solve(member: int) -> Solution:
+        one = members.take([member])
+        own_y, own_penalty = (of_members(part, one.variant)[0] for part in (y, penalty))
+        return Lasso(X, own_y, w, own_penalty, one.tau).solve(method)
+
+    return joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
+
+
+class Lasso:
+    def __init__(
+        self, X: np.ndarray, y: np.ndarray, w: np.ndarray, penalty: np.ndarray, tau: np.ndarray
+    ) -> None:
+        self.X, self.y, self.w, self.penalty, self.tau = X, y, w, penalty, tau
+        self.scales, self.margins = lasso.column_scales(X), MARGIN * w @ abs(X)
+
+    def solve(self, method: str) -> Solution:
+        chosen = self._likely_columns()
+        while True:
+            task, kept = self._task(chosen)
+            solution, dual = solve_with_dual(task, method=method)
+            products = abs(dual[0, : len(self.y)] @ self.X)
+            if not solution.exact[0] or (products + self.margins < self.penalty)[~chosen].all():
+                break
+            chosen = self._widened(chosen, products + self.margins)
+        coef = np.zeros((1, len(chosen)))
+        coef[:, chosen] = np.where(kept, solution.coef, np.nan)
+        coef = lasso.with_true_zeros(coef, self.scales, self.penalty)
+        return solution._replace(coef=coef, unique=solution.unique & kept.all())
+
+    def _likely_columns(self) -> np.ndarray:
+        """Loose solutions cost little, and their duals already show which columns matter."""
+        dual = self.w * (self.tau - (self.y < np.quantile(self.y, self.tau)))
+        chosen = self._widened(self.penalty == 0, abs(dual @ self.X))
+        for _ in range(LOOSE_ROUNDS):
+            task = self._task(chosen)[0]._replace(tol=np.array([LOOSE_TOL]))
+            products = abs(approximate(task, method="ipm").dual[0, : len(self.y)] @ self.X)
+            settled = (products < self.penalty)[~chosen].all()
+            chosen = self._widened(chosen & ~(products < NEARLY * self.penalty), products)
+            if settled:
+                break
+        return chosen
+
+    def _widened(self, chosen: np.ndarray, products: np.ndarray) -> np.ndarray:
+        """With the columns whose products exceed their penalties most, or nearly reach them."""
+        (wanted,) = np.nonzero(~chosen & (products >= NEARLY * self.penalty))
+        ranked = wanted[np.argsort(-products[wanted] / self.penalty[wanted])]
+        chosen = chosen.copy()
+        chosen[ranked[: max(LEAST_JOINING, chosen.sum())]] = True
+        chosen[np.argmax(self.penalty)] = True  # so that there is a column to solve for
+        return chosen
+
+    def _task(self, chosen: np.ndarray) -> tuple[Task, np.ndarray]:
+        """The problem with the other columns held at 0, and which of its own are not collinear."""
+        rows, weights = lasso.penalty_rows(self.scales[chosen], self.penalty[None, chosen])
+        X, y = np.concatenate([self.X[:, chosen], rows]), np.pad(self.y, (0, len(rows)))
+        kept, whitener = whiten(X)
+        w = np.append(self.w, weights)
+        return Task(X[None], y[None], w[None], self.tau, whitener[None]), kept

@@ -1,0 +1,91 @@
+"""Designs with a large category, whose dummies are absorbed."""
+
+import numpy as np
+import pytest
+
+import qrscale
+from qrscale.backend import Backend
+from qrscale.problem.levels import find_category
+from qrscale.screening import rounds
+from tests.hard_problems import fixed_effects, generate
+from tests.hunt import faults_on
+from tests.solvers import METHODS, on_numpy_or, runs
+
+LEVELS = 120
+TAU = [0.03, 0.5, 0.77]
+
+
+def panel(n=3_000):
+    rng = np.random.default_rng(0)
+    level = rng.permutation(np.arange(n) % LEVELS)
+    dummies = np.eye(LEVELS)[level, 1:]
+    X = np.column_stack([np.ones(n), rng.normal(size=n), dummies, rng.random(n) < 0.3])
+    return X, X @ rng.normal(size=X.shape[1]) + rng.standard_t(3, n), level
+
+
+@pytest.fixture
+def absorbed_only(monkeypatch):
+    dense = rounds._solve_dense
+
+    def refuse(table, members, solver, tol, preprocess, start):
+        assert not preprocess, "fell back on the dense design"
+        return dense(table, members, solver, tol, preprocess, start)
+
+    monkeypatch.setattr(rounds, "_solve_dense", refuse)
+
+
+def assert_as_on_all_columns(X, y, weights=None, **options):
+    fit = qrscale.fit(X, y, TAU, weights, **options)
+    whole = qrscale.fit(X, y, TAU, weights, preprocess=False)
+    assert fit.exact.all()
+    np.testing.assert_allclose(fit.objective, whole.objective, rtol=1e-11)
+    np.testing.assert_array_equal(fit.unique, whole.unique)
+    return fit
+
+
+def test_the_dummies_are_found_between_other_columns():
+    X = panel()[0]
+    category = find_category(X, Backend(), lambda dummies: dummies > 10)
+    assert category.columns[:3].tolist() == [0, 1, LEVELS + 1]
+    root = category.root(X.shape[1])
+    np.testing.assert_allclose(root.T @ root, X.T @ X, atol=1e-9)
+    assert find_category(X + 1, Backend(), lambda dummies: dummies > 10) is None
+
+
+@pytest.mark.usefixtures("absorbed_only")
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or(), methods=("auto", *METHODS)))
+def test_every_method_finishes_an_absorbed_fit(method, backend):
+    X, y, _ = panel()
+    assert_as_on_all_columns(X, y, method=method, backend=backend)
+
+
+@pytest.mark.usefixtures("absorbed_only")
+def test_weights_ties_and_dummies_alone():
+    X, y, level = panel()
+    assert_as_on_all_columns(np.asfortranarray(X), y, np.arange(len(y)) % 7)
+    assert_as_on_all_columns(X, y.round())
+    assert_as_on_all_columns(np.eye(LEVELS)[level], y)
+
+
+@pytest.mark.usefixtures("absorbed_only")
+@pytest.mark.parametrize("first", [True, False])
+def test_of_collinear_columns_the_last_is_dropped(first):
+    X, y, level = panel()
+    fixed = np.sqrt(level)[:, None]
+    with pytest.warns(UserWarning, match="collinear"):
+        fit = assert_as_on_all_columns(np.hstack([fixed, X] if first else [X, fixed]), y)
+    assert np.flatnonzero(~fit.kept).tolist() == [LEVELS + (1 if first else 2)]
+
+
+@pytest.mark.parametrize("column", [1, 50])
+def test_a_missing_value_is_named(column):
+    X, y, level = panel()
+    row = np.argmax(level == 49)
+    X[row, column] = np.nan
+    with pytest.raises(ValueError, match=f"'x{column}' of X, at row {row}"):
+        qrscale.fit(X, y)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_hard_problems_with_fixed_effects(seed):
+    assert faults_on(generate(seed, [400], [40], [fixed_effects])) == []
