@@ -70,6 +70,10 @@ def category(rng, n):
     return np.column_stack([rng.standard_normal((n, 3)), dummies(rng, n, levels=[500])])
 
 
+def two_categories(rng, n):
+    return np.column_stack([dummies(rng, n, levels=[150, 8]), rng.standard_normal((n, 2))])
+
+
 def splines(rng, n):
     from scipy.interpolate import BSpline
 
@@ -118,6 +122,7 @@ INPUTS: dict[str, Callable[[], Task]] = {
     },
     "design of dummies": partial(with_design, dummies),
     "design with 500 levels": partial(with_design, category, 30_000),
+    "design with 150 and 8 levels": partial(with_design, two_categories, 90_000),
     "design of splines": partial(with_design, splines),
     "design with heavy tails": partial(with_design, heavy_tails),
     "rows sorted by y": sorted_rows,
@@ -129,6 +134,7 @@ INPUTS: dict[str, Callable[[], Task]] = {
     "process 5,000 × 5": partial(simulated, 5_000, 5, call="process"),
     "lasso 10,000 × 60": partial(simulated, 10_000, 60, penalty=300.0),
     "lasso 150 × 400": partial(simulated, 150, 400, penalty=8.0),
+    "lasso 300 × 1,500": partial(simulated, 300, 1_500, penalty=16.0),
     **{
         f"summary {se}, {n:,} × 6": partial(simulated, n, 6, call="summary", variant=se)
         for se, n in {

@@ -19,14 +19,13 @@ from qrscale.direct import Task, kernel
 from qrscale.engine import solve_stack
 from qrscale.problem.batch import Batch
 from qrscale.problem.inputs import read_tau
-from qrscale.problem.options import Options
+from qrscale.problem.options import ON_HOST
 from qrscale.problem.whitening import COLLINEAR_ROUNDINGS, whiten_stack
 from qrscale.simplex.crossover import nearest_vertex
 
 # Each pass removes up to six digits of collinearity, so three reach all that float64 can hold.
 WHITENING_PASSES = 3
 # A callback must not wait for JAX, which is waiting for it.
-ON_HOST = Options(backend="numpy", progress=False)
 
 
 class Problem(NamedTuple):

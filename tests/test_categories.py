@@ -6,7 +6,7 @@ import pytest
 import qrscale
 from qrscale.backend import Backend
 from qrscale.problem.levels import find_category
-from qrscale.screening import rounds
+from qrscale.screening import resident, rounds
 from tests.hard_problems import fixed_effects, generate
 from tests.hunt import faults_on
 from tests.solvers import METHODS, on_numpy_or, runs
@@ -87,5 +87,6 @@ def test_a_missing_value_is_named(column):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_hard_problems_with_fixed_effects(seed):
+def test_hard_problems_with_fixed_effects(seed, monkeypatch):
+    monkeypatch.setattr(resident, "absorbing_pays", lambda rows, columns, dummies: dummies > 10)
     assert faults_on(generate(seed, [400], [40], [fixed_effects])) == []

@@ -21,7 +21,7 @@ MARGIN = 1e-7  # of the largest product that a column could have: far above the 
 
 
 def is_wide(rows: int, penalty: np.ndarray) -> bool:
-    return (penalty > 0).sum(-1).min() >= max(LEAST_COLUMNS, COLUMNS_PER_ROW * rows)
+    return int((penalty > 0).sum(-1).min()) >= max(LEAST_COLUMNS, COLUMNS_PER_ROW * rows)
 
 
 def solve_wide(

@@ -11,7 +11,7 @@ import numpy as np
 from qrscale.engine import solve_quantiles
 from qrscale.inference.density import IQR_PER_SD, bandwidth, coef_spread, halved_to_fit
 from qrscale.inference.rows import Part, Rows, order_statistics
-from qrscale.problem.options import Options
+from qrscale.problem.options import ON_HOST
 
 KERNEL_REACH = 37  # in widths; beyond it the Gaussian underflows, which is slow
 # So many rows per column on three neighbouring planes at once are a heap within one group.
@@ -35,8 +35,7 @@ def sparsity(rows: Rows, t: int, h: float) -> float:
         return np.nan
     nearest = np.sort(residuals[order_statistics(abs(residuals), rows.whole.copies, places)])
     line = np.column_stack([np.ones(len(places)), places - first])
-    options = Options(backend="numpy", progress=False)
-    step = solve_quantiles(line, nearest, None, np.array([0.5]), options).coef[0, 1]
+    step = solve_quantiles(line, nearest, None, np.array([0.5]), ON_HOST).coef[0, 1]
     return step * (rows.n - rows.p) if step * len(places) > rows.zero[t] else np.nan
 
 

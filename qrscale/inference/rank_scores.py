@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrscale.engine import solve_quantiles
-from qrscale.problem.options import Options
+from qrscale.problem.options import ON_HOST
 from qrscale.simplex.parametric import Design, Optimum, Pieces, follow, optimum_near
 
 MAX_CELLS = 2_000_000  # rows times columns: the work grows faster than that, and takes minutes here
@@ -26,8 +26,7 @@ def require_traceable(rows: int, columns: int, what: str, otherwise: str) -> Non
 
 
 def solve_with_scores(design: Design, tau: np.ndarray) -> tuple[Optimum, np.ndarray]:
-    options = Options(backend="numpy", progress=False)
-    coef = solve_quantiles(design.X, design.y, design.w, tau, options).coef
+    coef = solve_quantiles(design.X, design.y, design.w, tau, ON_HOST).coef
     return optimum_near(design, tau, np.nan_to_num(coef))
 
 

@@ -41,7 +41,7 @@ def interior_point(batch: Batch, tol: Array | None, dtype: str = "float32") -> G
     xp = batch.xp
     y_unit, w_unit = batch.typical(batch.y), batch.typical(batch.w)
     y, w = xp.clip(batch.y / y_unit, -RANGE, RANGE), xp.clip(batch.w / w_unit, 1 / RANGE, RANGE)
-    unit = batch._make(part.astype(dtype) for part in (batch.columns, y, w, batch.tau))
+    unit = type(batch)(*(part.astype(dtype) for part in (batch.columns, y, w, batch.tau)))
     low = ((batch.tau - 1) * w).astype(dtype)
     enough = (
         2 * y.shape[-1] * RESOLVED * unit.typical(unit.w * unit.y) * 4 * unit.tau * (1 - unit.tau)
@@ -59,11 +59,10 @@ def interior_point(batch: Batch, tol: Array | None, dtype: str = "float32") -> G
 
 
 def _centred_start(batch: Batch) -> Point:
-    """Near the central path but for X'd = 0. Far rows start at their bounds, so outliers are free."""
+    """Central but for X'd = 0. Far rows start at their bounds, so outliers are free."""
     xp, resid = batch.xp, batch.y
-    mu = (
-        FIRST_MU * xp.sqrt(batch.tau * (1 - batch.tau) + 1 / RANGE) * xp.maximum(batch.w / HEAVY, 1)
-    )
+    mu = FIRST_MU * xp.sqrt(batch.tau * (1 - batch.tau) + 1 / RANGE)
+    mu = mu * xp.maximum(batch.w / HEAVY, 1)
     width, half = mu / batch.w, abs(resid) / 2
     smaller = width + width * (width / (xp.sqrt(half * half + width * width) + half))
     over, under = smaller + xp.maximum(resid, 0), smaller - xp.minimum(resid, 0)
@@ -89,7 +88,7 @@ def _iterate(batch: Batch, low: Array, enough: Array, tol: Array | None, point: 
 
     # The predictor aims at mu = 0. How far it gets sets the corrector's aim.
     _, d_dual, rise, fall = newton(resid)
-    reach = xp.minimum(length(xp.maximum(rise, -fall)), length(1 + xp.maximum(fall, -rise)))
+    reach = length(xp.maximum(xp.maximum(rise, -fall), 1 + xp.maximum(fall, -rise)))
     mu = CENTRING * (1 - reach) ** 3 * gap / (2 * over.shape[-1])
     trust = xp.minimum(reach / TRUSTED_REACH, 1)
     aim_over = mu / to_high + over * (rise - 1) * rise * trust

@@ -27,3 +27,6 @@ class Options:
         require_choice("progress", self.progress, (None, True, False))
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 < self.tol < 1):
             raise ValueError(f"tol must be None or a number between 0 and 1; got {self.tol!r}")
+
+
+ON_HOST = Options(backend="numpy", progress=False)  # for the small fits within other work

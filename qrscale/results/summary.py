@@ -13,7 +13,7 @@ from qrscale.inference.density import BANDWIDTHS
 from qrscale.inference.rows import CHUNK_CELLS, Rows
 from qrscale.inference.sandwich import ERRATIC, Sandwich, sandwich
 from qrscale.problem.messages import counted, listing
-from qrscale.problem.options import Options, require_choice
+from qrscale.problem.options import ON_HOST, require_choice
 from qrscale.results import checks, tables
 from qrscale.results.checks import at
 
@@ -268,8 +268,7 @@ def predict_interval(fit: "Fit", new: Any, *, level: float = 0.95, **options: An
 def pseudo_r1(fit: "Fit") -> np.ndarray:
     """1 - check loss / that of an intercept alone; NaN if the response is constant."""
     intercept = fit.sample.redesigned(lambda X: np.ones((len(X), 1)), ("Intercept",))
-    options = Options(backend="numpy", progress=False)
-    null = solve_sample(intercept, fit.tau.reshape(-1), options).objective
+    null = solve_sample(intercept, fit.tau.reshape(-1), ON_HOST).objective
     loss = fit.solution.objective
     if fit.penalty is not None:
         loss = loss - np.nansum(fit.penalty * abs(fit.solution.coef), axis=1)

@@ -11,6 +11,7 @@ import numpy as np
 from qrscale.backend.primitives import EPS, TINY
 from qrscale.direct import Ragged, Solution, Solver
 from qrscale.direct.kernel import joined
+from qrscale.direct.solver import numpy_seconds
 from qrscale.ipm import interior_point
 from qrscale.problem.levels import Category, LevelBatch, Levels
 from qrscale.problem.whitening import whiten_triangle
@@ -28,6 +29,17 @@ WIDENING = 3
 LOOSENING = 30  # of the greatest grip, so that a wider band reaches rows that are farther off
 ATTEMPTS = 8
 PIVOTED_ROWS = 3  # per column: a band with no more holds no heap, and a few pivots finish it
+# Fitted to timings with 20 to 400 levels.
+FIXED_SECONDS = 3e-3
+SECONDS_PER_NUMBER = 1.5e-7  # of the other columns
+DENSE_ROWS = 200  # per column: screening dummies takes as long as solving so many
+
+
+def absorbing_pays(rows: int, columns: int, dummies: int) -> bool:
+    """Whether it is quicker than screening the dense design."""
+    absorbed = FIXED_SECONDS + SECONDS_PER_NUMBER * rows * (columns - dummies + 1)
+    dense = numpy_seconds(min(rows, DENSE_ROWS * columns), columns)
+    return absorbed + numpy_seconds(PIVOTED_ROWS * columns, columns) < dense
 
 
 def solve_absorbed(table: Table, category: Category, members: Members, solver: Solver) -> Solution:

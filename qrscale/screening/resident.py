@@ -1,22 +1,20 @@
 """A table whose rows are all in this process's memory, or on one device."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from qrscale.backend import Array, Backend
 from qrscale.backend.primitives import gather_rows
 from qrscale.backend.tally import Combine, Tally
-from qrscale.direct.solver import numpy_seconds
 from qrscale.problem.levels import find_category
 from qrscale.problem.whitening import Whitening, whiten
+from qrscale.screening.absorbed import absorbing_pays
 from qrscale.screening.passes import Block
 from qrscale.screening.table import ROWS_PER_COLUMN, Table, Work
 
 PROBE_ROWS = 4096
 LEAST_STRIDE = 8  # a denser probe would save too little of the work on all rows
-LEAST_LEVELS = 32  # fewer dummies cost less than finding them
-BAND_ROWS_PER_COLUMN = 100  # what screening a category's dense columns amounts to
 
 
 class ResidentTable(Table):
@@ -36,7 +34,7 @@ class ResidentTable(Table):
         self.w = None if w is None else backend.place(w)
         self._surveyed_blocks: dict[int, tuple[np.ndarray, Block]] = {}
         if isinstance(self.X, np.ndarray):
-            self.category = find_category(self.X, backend, self._absorbing_pays)
+            self.category = find_category(self.X, backend, partial(absorbing_pays, self.n, self.p))
         if whitening:
             self.kept, self.whitener = whitening
         elif self.category:
@@ -45,12 +43,6 @@ class ResidentTable(Table):
             stride = self.n // max(PROBE_ROWS, ROWS_PER_COLUMN * self.p)
             probe = np.ascontiguousarray(X[::stride]) if stride >= LEAST_STRIDE else np.asarray(X)
             self._whiten(probe)
-
-    def _absorbing_pays(self, dummies: int) -> bool:
-        """Whether all rows without so many columns are solved sooner than a band with them."""
-        band = min(self.n, BAND_ROWS_PER_COLUMN * self.p)
-        absorbed = numpy_seconds(self.n, self.p - dummies) + numpy_seconds(2 * self.p, self.p)
-        return dummies >= LEAST_LEVELS and absorbed < numpy_seconds(band, self.p)
 
     @cached_property
     def _stored(self) -> list[tuple[range, Block]]:

@@ -56,7 +56,7 @@ class Survey(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    index: np.ndarray  # (m,) row numbers
+    rows: np.ndarray  # (m,) their numbers
     stands_for: np.ndarray  # (m,) so many rows
     nearness: np.ndarray  # (m,)
     X: np.ndarray  # (m, p)
