@@ -81,16 +81,19 @@ def pivot_rows(matrices: Array) -> tuple[Array, Array]:
     return _linalg(matrices).pivot_rows(matrices)
 
 
+def steadied(gram: Array, ridge: Array = 0.0) -> Array:
+    """gram + ridge I in float64, with enough more on the diagonal to outweigh its rounding."""
+    xp = namespace(gram)
+    eps, gram = max(float(xp.finfo(gram.dtype).eps), LEAST_RIDGE), gram.astype(xp.float64)
+    diagonal = gram.diagonal(axis1=1, axis2=2)
+    rounding = eps * (4 * diagonal + diagonal.mean(-1, keepdims=True)) + TINY
+    return gram + (ridge + rounding)[..., None] * xp.eye(gram.shape[-1])
+
+
 def gram_solver(gram: Array, ridge: Array = 0.0) -> Callable[[Array], Array]:
     """A solver for (gram + ridge I) x = v that stays finite where `gram` is singular."""
-    xp = namespace(gram)
-    dtype, gram = gram.dtype, gram.astype(xp.float64)
-    diagonal = gram.diagonal(axis1=1, axis2=2)
-    eps = max(float(xp.finfo(dtype).eps), LEAST_RIDGE)
-    rounding = eps * (4 * diagonal + diagonal.mean(-1, keepdims=True)) + TINY
-    gram = gram + (ridge + rounding)[..., None] * xp.eye(gram.shape[-1])
-    solve = _linalg(gram).solver(gram)
-    return lambda vector: solve(vector).astype(dtype)
+    solve = _linalg(gram).solver(steadied(gram, ridge))
+    return lambda vector: solve(vector).astype(gram.dtype)
 
 
 def first_reaching(position: Array, mass: Array, needed: Array) -> Array:

@@ -1,5 +1,6 @@
 """Running kernels over blocks of rows and slices of members, on NumPy unless JAX is chosen."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from qrscale.backend.memory import reuse_freed_memory
 from qrscale.backend.primitives import Array
 from qrscale.backend.progress import with_progress
 from qrscale.backend.tally import Combine, Tally, merged
@@ -19,6 +21,7 @@ Result = TypeVar("Result")
 # Importing JAX and compiling take about this long, so shorter work is done sooner without.
 COMPILE_SECONDS = 8.0
 FOLD_SHARES = 64  # enough to keep the threads level, and few enough that their sums stay small
+ALIKE = 2  # members within this factor of each other's size are padded to one
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Backend:
     progress: bool | None = None
     # Sizes, in numbers, that keep a kernel's arrays in cache.
     block_size: int = 2**18
-    slice_size: int = 2**20
+    slice_size: int = 3 * 2**19
     band_size: int = 2**22  # weights of resamples that are held at once
     members_at_once: int = 128  # that share a pass over the rows
     swept_per_solved: int = 250  # rows that can be swept in the time that solving one takes
@@ -38,6 +41,7 @@ class Backend:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """The settings that kernels need, for as long as the calling thread runs them."""
+        reuse_freed_memory()
         with serial_blas(), np.errstate(all="ignore"):  # trouble comes back as an unproven member
             yield
 
@@ -96,12 +100,12 @@ class Backend:
         """Members of like size, a cache's worth at a time, with the rows to pad them to."""
         waiting = np.argsort(-sizes, kind="stable")
         while len(waiting):
-            rows = int(sizes[waiting[0]])
-            members = waiting[: self.slice_members(rows, columns)]
-            if 2 * sizes[members[-1]] < rows:
-                members = members[2 * sizes[members] >= rows]
-            yield members, rows
-            waiting = waiting[len(members) :]
+            alike = np.count_nonzero(ALIKE * sizes[waiting] >= sizes[waiting[0]])
+            full = alike / self.slice_members(int(sizes[waiting[0]]), columns)
+            count = 1 if full <= 1 else min(2 * math.ceil(full / 2), alike)  # even, for the threads
+            for members in np.array_split(waiting[:alike], count):
+                yield members, int(sizes[members[0]])
+            waiting = waiting[alike:]
 
     def slice_members(self, rows: int, columns: int) -> int:
         vectors = 12  # that a solver holds beside the design

@@ -36,13 +36,13 @@ class Point(NamedTuple):
     active: Array  # (B, 1)
 
 
-def interior_point(batch: Batch, tol: Array | None, dtype: str = "float32") -> Guess:
+def interior_point(batch: Batch, tol: Array | None) -> Guess:
     """Solve from coef = 0, until the vertex stands out or the relative gap is under `tol`."""
     xp = batch.xp
     y_unit, w_unit = batch.typical(batch.y), batch.typical(batch.w)
     y, w = xp.clip(batch.y / y_unit, -RANGE, RANGE), xp.clip(batch.w / w_unit, 1 / RANGE, RANGE)
-    unit = type(batch)(*(part.astype(dtype) for part in (batch.columns, y, w, batch.tau)))
-    low = ((batch.tau - 1) * w).astype(dtype)
+    unit = type(batch)(*(part.astype(xp.float32) for part in (batch.columns, y, w, batch.tau)))
+    low = ((batch.tau - 1) * w).astype(xp.float32)
     enough = (
         2 * y.shape[-1] * RESOLVED * unit.typical(unit.w * unit.y) * 4 * unit.tau * (1 - unit.tau)
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrscale.backend import Backend
-from qrscale.backend.primitives import gram_solver
+from qrscale.backend.primitives import gram_solver, inverse_factor, steadied
 from qrscale.backend.tally import Tally
 from qrscale.problem.batch import Batch
 
@@ -28,28 +28,33 @@ class Levels(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return 1, len(self.others) + len(self.sizes), len(self.value)
 
-    def astype(self, dtype: str) -> "Levels":
+    def astype(self, dtype: type) -> "Levels":
         return Levels(self.others.astype(dtype), self.value.astype(dtype), self.sizes)
 
-    def sums(self, values: np.ndarray) -> np.ndarray:
-        """Each dummy's product with values: (..., n) to (..., L)."""
-        return np.add.reduceat(values * self.value, self.sizes.cumsum() - self.sizes, axis=-1)
+    def sums(self, values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
+        """Each dummy's weighted product with values: (..., n) to (..., L)."""
+        starts = self.sizes.cumsum() - self.sizes
+        return np.add.reduceat(values * (weights * self.value), starts, axis=-1)
 
     def spread(self, effects: np.ndarray) -> np.ndarray:
         """The dummies times their coefficients: (..., L) to (..., n)."""
-        return effects.repeat(self.sizes, axis=-1) * self.value
+        spread = effects.repeat(self.sizes, axis=-1)
+        spread *= self.value
+        return spread
 
     def within(self, weights: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The dummies' weighted squares (L,), the others' means (q, L), and what those leave."""
-        squares = self.sums(weights * self.value)
+        squares = self.sums(self.value, weights)
         squares[squares == 0] = 1  # an empty column
-        means = self.sums(weights * self.others) / squares
-        return squares, means, self.others - self.spread(means)
+        means = self.sums(self.others, weights) / squares
+        left = self.spread(-means)
+        left += self.others
+        return squares, means, left
 
     def leverages(self, weights: np.ndarray) -> np.ndarray:
         squares, _, left = self.within(weights)
-        directions = np.linalg.qr((left * np.sqrt(weights)).T)[0]
-        return (directions**2).sum(-1) + weights * self.value * self.spread(1 / squares)
+        whitened = inverse_factor(steadied((left * weights @ left.T)[None]))[0].T @ left
+        return weights * ((whitened**2).sum(0) + self.value * self.spread(1 / squares))
 
 
 class LevelBatch(Batch):

@@ -96,7 +96,7 @@ def _interior_solution(design: "Absorbed", batch: LevelBatch) -> tuple[np.ndarra
     shift = np.quantile(batch.y - batch.fitted(start), batch.tau[0])
     start += shift * least_squares(batch.column_sums(ones))
     batch = batch._replace(y=batch.y - batch.fitted(start))
-    step, dual = interior_point(batch, None, "float64")  # float32 would lose the duals
+    step, dual = interior_point(batch, None)
     low, high = batch.dual_bounds()
     resid = (batch.y - batch.fitted(step)) / batch.typical(batch.y)
     room = np.fmax(np.minimum(dual - low, high - dual), 0) / (batch.w + TINY)

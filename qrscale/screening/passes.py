@@ -12,6 +12,11 @@ TOUCHING = 1e-6
 HEAP_SIDE = 0.98  # the most that a row on the plane leans to a side
 
 
+def fitted(coef: Array, X: Array) -> Array:
+    """coef X'. NumPy multiplies matrices slowly where they share only one column."""
+    return coef * X.mT if X.shape[-1] == 1 else coef @ X.mT
+
+
 class Block(NamedTuple):
     X: Array  # (c, p)
     y: Array  # (1 or R, c)
@@ -28,7 +33,7 @@ class Block(NamedTuple):
         return values if self.w is None else values * self.w
 
     def residuals(self, coef: Array) -> Array:
-        resid = -coef @ self.X.T
+        resid = fitted(-coef, self.X)
         resid += self.y
         return resid
 
@@ -59,7 +64,7 @@ def nearness(X: Array, sketch: Array) -> Array:
     The plane's error at a row grows only as the root of that, but the line keeps some rows of
     each rare category near.
     """
-    sketched = sketch.T @ X.mT
+    sketched = fitted(sketch.T, X)
     return 2 / (1 + namespace(X).einsum("...jc,...jc->...c", sketched, sketched))
 
 
