@@ -5,7 +5,7 @@ import pytest
 
 import qrscale
 from qrscale.backend import Backend
-from qrscale.problem.levels import find_category
+from qrscale.problem.category import find_category
 from qrscale.screening import resident, rounds
 from tests.hard_problems import fixed_effects, generate
 from tests.hunt import faults_on
@@ -90,3 +90,11 @@ def test_a_missing_value_is_named(column):
 def test_hard_problems_with_fixed_effects(seed, monkeypatch):
     monkeypatch.setattr(resident, "absorbing_pays", lambda rows, columns, dummies: dummies > 10)
     assert faults_on(generate(seed, [400], [40], [fixed_effects])) == []
+
+
+@pytest.mark.parametrize("size", [1e-170, 1e170])
+def test_a_dummy_of_extreme_size_is_refused(size):
+    X, y, _ = panel()
+    X[:, 50] *= size
+    with pytest.raises(ValueError, match="column 50 of X"):
+        qrscale.fit(X, y)

@@ -52,8 +52,6 @@ def _compiled_solver(
 
 
 class JaxBackend(Backend):
-    compiles = True
-
     @contextmanager
     def scope(self) -> Iterator[None]:
         with (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,6 @@ ALIKE = 2  # members within this factor of each other's size are padded to one
 class Backend:
     """Runs kernels uncompiled, on NumPy."""
 
-    compiles: ClassVar[bool] = False  # and so pays for each new shape
     progress: bool | None = None
     # Sizes, in numbers, that keep a kernel's arrays in cache.
     block_size: int = 2**18
@@ -100,10 +99,10 @@ class Backend:
         """Members of like size, a cache's worth at a time, with the rows to pad them to."""
         waiting = np.argsort(-sizes, kind="stable")
         while len(waiting):
-            alike = np.count_nonzero(ALIKE * sizes[waiting] >= sizes[waiting[0]])
+            alike = int((ALIKE * sizes[waiting] >= sizes[waiting[0]]).sum())
             full = alike / self.slice_members(int(sizes[waiting[0]]), columns)
-            count = 1 if full <= 1 else min(2 * math.ceil(full / 2), alike)  # even, for the threads
-            for members in np.array_split(waiting[:alike], count):
+            count = 1 if full <= 1 else 2 * math.ceil(full / 2)  # even, for the threads to share
+            for members in np.array_split(waiting[:alike], min(count, alike)):
                 yield members, int(sizes[members[0]])
             waiting = waiting[alike:]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrscale.backend.loops import only_if
-from qrscale.backend.primitives import Array, apply
+from qrscale.backend.primitives import Array, apply, namespace
 from qrscale.ipm import interior_point
 from qrscale.irls import reweighted_least_squares
 from qrscale.problem.batch import Batch, Guess, largest, total
@@ -64,6 +64,11 @@ def store(solution: Solution, index: Array, part: Solution) -> None:
         field[index] = values
 
 
+def unproven(coef: np.ndarray) -> Solution:
+    zeros, flags = np.zeros(len(coef)), np.zeros((2, len(coef)), bool)
+    return Solution(coef.copy(), zeros, zeros + np.inf, *flags)
+
+
 def joined(parts: Iterable[Solution]) -> Solution:
     return Solution(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -90,18 +95,18 @@ def solve_with_dual(task: Task, *, method: str) -> tuple[Solution, Array]:
         shares, losses = task.tol[:, None] * real, white.losses(white.y)
         guess = METHODS[method](white, TOLERANCE_SHARE * total(shares * losses) / total(losses))
         proof = _finish_within(frames, start, guess, shares, method in WITH_DUALS)
-    loss, exact, gap = (
-        total(white.losses(proof.resid) * real),
-        proof.exact,
-        xp.maximum(proof.gap, 0),
-    )
-    # An exact fit has only rounding left in its loss and its gap.
-    gap = xp.where((gap == 0) | (exact & (2 * gap >= loss)), 0, gap / loss)
+    loss, exact = total(white.losses(proof.resid) * real), proof.exact
+    gap = relative_gap(proof.gap, loss, exact)
     valid = exact if task.tol is None else exact | (gap <= task.tol[:, None])
     if task.pull is not None:
         valid &= proof.resid[:, -1:] / white.y[:, -1:] > 0.75
     flags = xp.where(valid, gap, xp.inf), exact & valid, proof.unique & valid
     return Solution(proof.coef, *(field[:, 0] for field in (loss, *flags))), proof.dual
+
+
+def relative_gap(gap: Array, loss: Array, exact: Array) -> Array:
+    """A perfect fit has only rounding left in its loss and its gap."""
+    return namespace(gap).where((gap <= 0) | (exact & (2 * gap >= loss)), 0, gap / loss)
 
 
 def _finish_within(

@@ -6,7 +6,7 @@ from qrscale.backend import Array
 from qrscale.direct import Solution, Solver, of_members
 from qrscale.engine import lasso
 from qrscale.engine.plan import solver_for, solver_for_sample
-from qrscale.engine.working_set import is_wide, solve_wide
+from qrscale.engine.working_set import LEAST_COLUMNS, is_wide, solve_wide
 from qrscale.problem.options import Options
 from qrscale.problem.sample import Sample, Stream
 from qrscale.problem.whitening import require_usable
@@ -31,7 +31,10 @@ def solve_quantiles(
     penalty: np.ndarray | None = None,
 ) -> Solution:
     """Fit X (n, p) at each tau (k,), with no penalty, one (p,), or one for each tau (k, p)."""
-    solver = solver_for(options, len(tau), *X.shape)
+    rows, columns = X.shape
+    if is_wide(rows, penalty, options):  # no more coefficients leave 0 than there are rows
+        columns = min(columns, rows + LEAST_COLUMNS)
+    solver = solver_for(options, len(tau), rows, columns)
     if penalty is None or penalty.ndim == 1:
         members = Members.at(tau)
         return solve_design(X, y[None], weights, members, solver, options, penalty)
@@ -65,7 +68,7 @@ def solve_design(
     if penalty is None or not penalty.any():
         return _solve_rows(X, y, w, members, solver, options)
     X, penalty = np.asarray(X), np.atleast_2d(penalty)
-    if options.preprocess and not solver.backend.compiles and is_wide(len(X), penalty):
+    if is_wide(len(X), penalty, options):
         with solver.backend.scope():
             every = np.ones(len(X)) if weights is None else weights
             return solve_wide(X, y, every, penalty, members, solver)

@@ -8,6 +8,7 @@ import numpy as np
 from qrscale.direct import Solution, Solver, Task, of_members
 from qrscale.direct.kernel import approximate, joined, solve_with_dual
 from qrscale.engine import lasso
+from qrscale.problem.options import Options
 from qrscale.problem.whitening import require_usable, whiten
 from qrscale.screening import Members
 
@@ -15,12 +16,15 @@ LEAST_COLUMNS = 200  # fewer are solved sooner all at once
 COLUMNS_PER_ROW = 0.25  # and so are fewer than this, since screening then spares most rows
 LEAST_JOINING = 64  # columns in a round: fewer make it hardly cheaper
 NEARLY = 0.85  # of its penalty: a column whose product is this large may yet leave 0
-LOOSE_ROUNDS = 6
-LOOSE_TOL = 0.05
+LOOSE_ROUNDS = 6  # more seldom find a column that the first exact round would not
+LOOSE_TOL = 0.05  # a looser dual misses columns, and a tighter one costs an exact one's time
 MARGIN = 1e-7  # of the largest product that a column could have: far above the dual's rounding
 
 
-def is_wide(rows: int, penalty: np.ndarray) -> bool:
+def is_wide(rows: int, penalty: np.ndarray | None, options: Options) -> bool:
+    """JAX takes all columns at once, since it would compile again for every set."""
+    if penalty is None or options.backend == "jax" or not options.preprocess:
+        return False
     return int((penalty > 0).sum(-1).min()) >= max(LEAST_COLUMNS, COLUMNS_PER_ROW * rows)
 
 

@@ -20,15 +20,14 @@ from qrscale.inference.rows import Rows
 from qrscale.inference.schemes import wild_sizes
 from qrscale.problem.whitening import Whitening
 from qrscale.screening import Members, ResidentTable, Start, Table, passes, solve_table
-from qrscale.screening.band import gather_band
+from qrscale.screening.band import WIDENING, gather_band
 from qrscale.screening.newton import least_band
 from qrscale.screening.zones import Gauge, Zones
 
 # A draw moves the plane across about as many rows as the length of its whitened score.
 SHARED_DISPLACEMENTS = 13  # in the band that all draws share, for a typical one
 FIRST_DISPLACEMENTS = 6  # in each draw's own first zone
-WIDENING = 3
-WIDEST_BAND = 0.5
+WIDEST_BAND = 0.5  # of the rows: beyond it, checking the others costs more than they save
 EDGE = 0.999  # of a zone: rows this near its edge are checked whether or not they were in it
 
 
@@ -91,7 +90,7 @@ class Refits:
         members = Members.at(tau)
         zones = self.gauge.zones_holding(members, coef, rows, zero)
         whole = (zones.rows > WIDEST_BAND * table.n) | (not self.preprocess)
-        whole |= self.gauge.is_too_blurred(tau)
+        whole |= table.is_too_blurred(self.gauge.column_sizes, tau)
         zones = zones._replace(width=np.where(whole, np.inf, zones.width))
         return zones, list(map(gather_band(table, members, zones).rows.part, range(len(tau))))
 

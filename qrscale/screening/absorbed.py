@@ -10,12 +10,12 @@ import numpy as np
 
 from qrscale.backend.primitives import EPS, TINY
 from qrscale.direct import Ragged, Solution, Solver
-from qrscale.direct.kernel import joined
+from qrscale.direct.kernel import joined, relative_gap, unproven
 from qrscale.direct.solver import numpy_seconds
 from qrscale.ipm import interior_point
-from qrscale.problem.levels import Category, LevelBatch, Levels
-from qrscale.problem.whitening import whiten_triangle
-from qrscale.screening.band import Band, solve_inside
+from qrscale.problem.category import Absorbed, Category
+from qrscale.problem.levels import LevelBatch
+from qrscale.screening.band import WIDENING, WIDEST_BAND, Band, solve_inside
 from qrscale.screening.table import Members, Table
 from qrscale.simplex.finish import TIE_ROUNDINGS
 
@@ -25,9 +25,8 @@ IN_DOUBT = 10.0
 # The rows' leverages under their grips sum to the rank. The band has a row for each such share.
 FIRST_SHARE = 1 / 4
 NOTABLE = 0.15  # of that share: a row with so much is in the band in any case
-WIDENING = 3
 LOOSENING = 30  # of the greatest grip, so that a wider band reaches rows that are farther off
-ATTEMPTS = 8
+ATTEMPTS = 8  # heaps of tied rows take up to about five
 PIVOTED_ROWS = 3  # per column: a band with no more holds no heap, and a few pivots finish it
 # Fitted to timings with 20 to 400 levels.
 FIXED_SECONDS = 3e-3
@@ -45,47 +44,56 @@ def absorbing_pays(rows: int, columns: int, dummies: int) -> bool:
 def solve_absorbed(table: Table, category: Category, members: Members, solver: Solver) -> Solution:
     """A member that is not proven on all rows comes back with an infinite gap."""
     design = Absorbed(category, table.kept)
+    blurred = table.is_too_blurred(design.column_sizes(), members.tau)
 
     def solve(member: int) -> Solution:
+        if blurred[member]:
+            return unproven(np.zeros((1, table.p)))
         return _solve_member(table, design, members.take([member]), solver)
 
     return joined(table.backend.map(solve, range(len(members.tau)), "solving"))
 
 
-def _solve_member(table: Table, design: "Absorbed", member: Members, solver: Solver) -> Solution:
+def _solve_member(table: Table, design: Absorbed, member: Members, solver: Solver) -> Solution:
     rows = design.category.rows
     y, w = table.responses(member.variant, rows[None])
     batch = LevelBatch(design.white, y, w, member.tau[:, None])
     (low, high), (centre, dual, grip) = batch.dual_bounds(), _interior_solution(design, batch)
-    inside, share, greatest = (grip > IN_DOUBT) & (grip < ON_PLANE), FIRST_SHARE, ON_PLANE
+    inside = _holding(design, grip, 0) | ((grip > IN_DOUBT) & (grip < ON_PLANE))
+    widenings = 0
     for _ in range(ATTEMPTS):
-        leverages = design.white.leverages(np.minimum(grip, greatest))
-        inside |= (leverages > NOTABLE * share) | (
-            np.diff(leverages.cumsum() // share, prepend=0) > 0
-        )
         pull = design.column_sums(np.where(inside, (low + high) / 2, dual))
         band = Band(member, centre, Ragged.of([np.sort(rows[inside])]), pull)
         pivots = solver.method == "auto" and inside.sum() <= PIVOTED_ROWS * table.rank
         inner = solve_inside(table, band, replace(solver, method="simplex") if pivots else solver)
         resid = y - design.fitted(inner.coef)
         at_its_side = dual == np.where(resid > 0, high, low)
-        strays = ~(inside | at_its_side | (abs(resid) <= design.rounding(y, inner.coef)))[0]
-        if proven := inner.exact[0] and not strays.any():
-            break
+        terms = design.terms(inner.coef)  # a row's own round it, and the others' tilt the plane
+        tied = abs(resid) <= TIE_ROUNDINGS * EPS * (abs(y) + terms + terms.mean())
+        strays = ~(inside | at_its_side | tied)[0]
+        if inner.exact[0] and not strays.any():
+            losses = batch.losses(resid)
+            gap = inner.gap * inner.objective + (losses - dual * resid) @ ~inside
+            loss = losses.sum(-1)
+            return inner._replace(objective=loss, gap=relative_gap(gap, loss, inner.exact))
         if 0 < strays.sum() <= inside.sum():
             inside |= strays
-        else:
-            share, greatest = share / WIDENING, min(greatest, IN_DOUBT) / LOOSENING
-    losses = batch.losses(resid)
-    objective, slack = losses.sum(-1), ((losses - dual * resid) * ~inside).sum(-1)
-    gap = inner.gap * inner.objective + slack
-    gap = np.where(
-        proven, np.where((gap <= 0) | (2 * gap >= objective), 0, gap / objective), np.inf
-    )
-    return Solution(inner.coef, objective, gap, inner.exact & proven, inner.unique & proven)
+            continue
+        widenings += 1
+        inside |= _holding(design, grip, widenings)
+        if inside.mean() > WIDEST_BAND:
+            break
+    return unproven(centre)
 
 
-def _interior_solution(design: "Absorbed", batch: LevelBatch) -> tuple[np.ndarray, ...]:
+def _holding(design: Absorbed, grip: np.ndarray, widenings: int) -> np.ndarray:
+    """The rows that hold the plane in every direction, with only a few of those that hold alike."""
+    greatest = IN_DOUBT / LOOSENING**widenings if widenings else ON_PLANE
+    shares = design.white.leverages(np.minimum(grip, greatest)) / FIRST_SHARE * WIDENING**widenings
+    return (shares > NOTABLE) | (np.diff(np.floor(shares.cumsum()), prepend=0) > 0)
+
+
+def _interior_solution(design: Absorbed, batch: LevelBatch) -> tuple[np.ndarray, ...]:
     """The plane, the duals and the rows' grips (n,).
 
     Rows on the plane keep duals between their bounds, so that a band needs only a few of a heap.
@@ -103,42 +111,3 @@ def _interior_solution(design: "Absorbed", batch: LevelBatch) -> tuple[np.ndarra
     grip = (room + EPS) / (abs(resid) + EPS**0.5) * (batch.w > 0)
     dual = np.where(grip >= ON_PLANE, dual.clip(low, high), np.where(resid > 0, high, low))
     return design.raw_coef(start + step), dual, grip[0]
-
-
-class Absorbed:
-    """The kept columns made orthonormal in a way that leaves the dummies sparse."""
-
-    def __init__(self, category: Category, kept: np.ndarray) -> None:
-        self.category, self.p = category, len(kept)
-        self._raw = LevelBatch(category.levels, None, None, None)
-        (others, value, sizes), kept = category.levels, kept[category.columns]
-        q, n = others.shape
-        levels = Levels(others * kept[:q, None], value * kept[q:].repeat(sizes), sizes)
-        squares, self.means, left = levels.within(1.0)
-        whitener = whiten_triangle(np.linalg.qr(left.T, "r"), n).whitener
-        self.whitener = np.pad(whitener, [(0, 0), (0, q - whitener.shape[1])])
-        self.scales = np.sqrt(n / squares)
-        self.white = Levels(self.whitener.T @ left, levels.spread(self.scales), sizes)
-
-    def raw_coef(self, white: np.ndarray) -> np.ndarray:
-        q = len(self.whitener)
-        slopes = white[:, :q] @ self.whitener.T
-        return self._placed(np.hstack([slopes, white[:, q:] * self.scales - slopes @ self.means]))
-
-    def fitted(self, coef: np.ndarray) -> np.ndarray:
-        return self._raw.fitted(coef[:, self.category.columns])
-
-    def column_sums(self, values: np.ndarray) -> np.ndarray:
-        return self._placed(self._raw.column_sums(values))
-
-    def rounding(self, y: np.ndarray, coef: np.ndarray) -> np.ndarray:
-        """The residuals that count as 0: a row's own terms round, and others' tilt the plane."""
-        others, value, sizes = self.category.levels
-        absolute = self._raw._replace(columns=Levels(abs(others), abs(value), sizes))
-        terms = absolute.fitted(abs(coef[:, self.category.columns]))
-        return TIE_ROUNDINGS * EPS * (abs(y) + terms + terms.mean())
-
-    def _placed(self, values: np.ndarray) -> np.ndarray:
-        placed = np.zeros((1, self.p))
-        placed[:, self.category.columns] = values
-        return placed

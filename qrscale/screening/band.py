@@ -12,6 +12,8 @@ from qrscale.screening.pilot import thin_tails
 from qrscale.screening.table import Members, Table
 from qrscale.screening.zones import Zones
 
+WIDEST_BAND = 0.4  # a band with a larger share of the rows saves nothing
+WIDENING = 3  # of a band that failed: so all its attempts cost little more than the last
 REPAIRS = 4  # times that stray rows join a band before it is given up
 # A solution within its band gains less than this many times the band's sum of w |r|.
 LEASH = 6.0

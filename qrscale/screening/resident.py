@@ -7,7 +7,7 @@ import numpy as np
 from qrscale.backend import Array, Backend
 from qrscale.backend.primitives import gather_rows
 from qrscale.backend.tally import Combine, Tally
-from qrscale.problem.levels import find_category
+from qrscale.problem.category import find_category
 from qrscale.problem.whitening import Whitening, whiten
 from qrscale.screening.absorbed import absorbing_pays
 from qrscale.screening.passes import Block

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.direct import Solution, Solver
-from qrscale.direct.kernel import joined, store
+from qrscale.direct.kernel import joined, store, unproven
 from qrscale.screening.absorbed import solve_absorbed
-from qrscale.screening.band import gather_band, solve_band
+from qrscale.screening.band import WIDENING, WIDEST_BAND, gather_band, solve_band
 from qrscale.screening.heaps import Candidates, flat_planes, prove_heaps, sampled_planes
 from qrscale.screening.newton import least_band, narrow
 from qrscale.screening.pilot import fit_pilot
@@ -15,8 +15,6 @@ from qrscale.screening.table import Members, Table
 from qrscale.screening.whole import solve_whole
 from qrscale.screening.zones import Gauge, Zones
 
-WIDEST_BAND = 0.4  # a band with a larger share of the rows saves nothing
-WIDENING = 3
 CROWDED_SAMPLES = 12  # a zone with so many times the sample's rows repays looking for a heap
 # Screening costs more than it saves on fewer rows than this many least bands, or than this
 # number over all the members.
@@ -65,7 +63,7 @@ def _solve_dense(
 ) -> Solution:
     count = len(members.tau)
     gauge = Gauge(table) if preprocess and worth_screening(table.n, table.rank, count) else None
-    if gauge is None or gauge.is_too_blurred(members.tau).any():
+    if gauge is None or table.is_too_blurred(gauge.column_sizes, members.tau).any():
         return solve_whole(table, members, solver, tol, None if start is None else start.coef)
     parts: list[Solution] = []
     for some in np.array_split(np.arange(count), -(-count // table.backend.members_at_once)):
@@ -100,9 +98,7 @@ def _solve_zones(
     gauge: Gauge, members: Members, solver: Solver, tol: float | None, zones: Zones
 ) -> Solution:
     table, count = gauge.table, len(members.tau)
-    solution = Solution(
-        zones.coef.copy(), np.zeros(count), np.full(count, np.inf), *np.zeros((2, count), bool)
-    )
+    solution = unproven(zones.coef)
     waiting = np.arange(count)
     while len(waiting):
         whole = ~(zones.rows <= WIDEST_BAND * table.n)

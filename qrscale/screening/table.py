@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend import Array, Backend
+from qrscale.backend.primitives import EPS
 from qrscale.backend.tally import Combine, Tally
 from qrscale.direct import Ragged, Task, of_members
-from qrscale.problem.levels import Category
+from qrscale.problem.category import Category
 from qrscale.problem.whitening import Whitening, triangle, whiten_gram, whiten_triangle
 from qrscale.screening import passes
 from qrscale.screening.passes import Block
@@ -30,6 +31,7 @@ ROWS_PER_COLUMN = 20  # in a sample
 USUAL_SAMPLE = 1536  # fewer rows save no time
 LONG_TABLE_SHARE = 1 / 64  # on a long table a pilot's sample this large saves a sweep
 LONGEST_SAMPLE = 2**17
+TAIL_BLUR = 1e-4  # the rounding that whitened sums may have, beside the share of rows in the tail
 
 
 class Members(NamedTuple):
@@ -164,6 +166,11 @@ class Table(ABC):
 
         sums, priority, sampled = self._mark(work, "surveying")
         return Survey(sums[:, 1:], sums[0, 0] / self.n, sampled, priority)
+
+    def is_too_blurred(self, column_sizes: np.ndarray, tau: np.ndarray) -> np.ndarray:
+        """Whether sums over the rows are rounded too much to stand for them at these quantiles."""
+        blur = EPS * (column_sizes @ abs(self.whitener)).max()
+        return blur > TAIL_BLUR * np.minimum(tau, 1 - tau)
 
     # Samples
 

@@ -11,9 +11,6 @@ from qrscale.backend.primitives import EPS
 from qrscale.screening.table import Members, Table
 
 TELLING_ROWS = 24  # sampled rows within a distance that tell the density there
-# Sums over nearly collinear columns are rounded. They can stand for the outer rows only while
-# that is this small beside the share of rows in the tail.
-TAIL_BLUR = 1e-4
 
 
 class Zones(NamedTuple):
@@ -32,10 +29,6 @@ class Gauge:
             table.gauge_rows
         )
         self.column_sizes = np.sqrt(self.stands_for @ self.X**2 / table.n)
-
-    def is_too_blurred(self, tau: np.ndarray) -> np.ndarray:
-        blur = EPS * (self.column_sizes @ abs(self.table.whitener)).max()
-        return blur > TAIL_BLUR * np.minimum(tau, 1 - tau)
 
     def zones(self, members: Members, coef: np.ndarray, width: Any, rows: np.ndarray) -> Zones:
         """Zones of this width, with more rows than expected where the sample shows a heap."""
