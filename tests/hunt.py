@@ -89,7 +89,9 @@ CALLS = {"fit": faults_on, "lasso": faults_with_penalty, "bootstrap": faults_in_
 
 def shape_of(seed):
     problem = problem_of(seed)
-    return problem.X.shape[1], np.count_nonzero(problem.X.any(0)), problem.X.shape[0]
+    X = problem.X if problem.weights is None else problem.X[problem.weights > 0]
+    sizes = np.where(X.any(0), abs(X).max(0), 1)
+    return X.shape[1], int(np.linalg.matrix_rank(X / sizes)), len(X)
 
 
 def abandon(title):
