@@ -115,3 +115,29 @@ def test_columns_that_join_two_at_a_time_reach_the_optimum_of_hard_problems(monk
 
 def test_a_wild_guess_does_not_make_an_optimum_look_unique():
     assert faults_with_penalty(generate(713, rows=(3, 8, 13, 30, 64))) == []
+
+
+@pytest.mark.parametrize("columns", [6, 300])
+@pytest.mark.parametrize("huge", [1e9, 1e16, 1e99])
+def test_a_huge_penalty_only_keeps_its_column_out(columns, huge):
+    X, y = problem(80, columns)
+    penalty = np.r_[0, np.full(columns - 2, 3.0), huge]
+    fit = qrscale.fit(X, y, 0.1, penalty=penalty)
+    stack = qrscale.fit_batch([X, X], [y, y], 0.1, penalty=penalty)
+    least = least_objective(X[:, :-1], y, 0.1, penalty[:-1])
+    np.testing.assert_allclose([fit.objective, *stack.objective], least, rtol=1e-9)
+    assert fit.exact
+    assert fit.coef[-1] == 0
+    assert not qrscale.fit(X, y, 0.25, penalty=huge).unique  # n tau is a whole number
+
+
+@pytest.mark.filterwarnings("ignore:not proven")
+@pytest.mark.parametrize("huge", [1e8, 1e12, 1e16, 1e30])
+def test_rows_that_drown_the_others_never_give_a_false_proof(huge):
+    X, y = problem(80, 3)
+    pair = np.array([[0, 1, 0], [0, -1, 0], [0, 0, 1], [0, 0, -1]])
+    weights = np.r_[np.ones(80), np.full(4, huge)]
+    fit = qrscale.fit(np.vstack([X, pair]), np.pad(y, (0, 4)), 0.25, weights)
+    assert not fit.unique
+    low, high = np.sort(y)[19:21] / 2
+    assert not fit.exact or low - 1e-9 <= fit.coef[0] <= high + 1e-9

@@ -63,17 +63,18 @@ class Penalised:
     """Other designs, each followed by the rows of a lasso penalty."""
 
     def __init__(self, designs: Designs, scales: np.ndarray, penalty: np.ndarray) -> None:
-        rows, weights = lasso.penalty_rows(scales, penalty[None])
-        self.designs, self.extra = designs, (rows[None], np.zeros_like(weights), weights)
-        self.p, self.sizes = designs.p, designs.sizes + len(rows)
+        self.designs, self.scales, self.penalty = designs, scales, penalty[None]
+        self.rows = lasso.penalty_rows(scales, self.penalty)
+        self.p, self.sizes = designs.p, designs.sizes + len(self.rows)
 
     def weighted(self) -> np.ndarray:
         return self.designs.weighted()
 
     def gather(self, groups: np.ndarray, size: int) -> Rows:
-        own = self.designs.gather(groups, size - self.extra[0].shape[1])
-        X, y, w = (
-            np.hstack([part, extra.repeat(len(part), 0)])
-            for part, extra in zip(own, self.extra, strict=True)
+        X, y, w = self.designs.gather(groups, size - len(self.rows))
+        weights = lasso.penalty_weights(self.scales, self.penalty, X, w)
+        return (
+            np.hstack([X, self.rows[None].repeat(len(X), 0)]),
+            np.pad(y, [(0, 0), (0, len(self.rows))]),
+            np.hstack([np.broadcast_to(w, (len(weights), w.shape[1])), weights]),
         )
-        return X, y, w

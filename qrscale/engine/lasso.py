@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qrscale.backend.primitives import EPS
+from qrscale.backend.primitives import EPS, Array
 
 ZERO_ROUNDINGS = 16
 
@@ -12,12 +12,23 @@ def column_scales(X: np.ndarray) -> np.ndarray:
     return np.ldexp(1.0, np.frexp(np.sqrt(np.einsum("ij,ij->j", X, X) / max(len(X), 1)))[1])
 
 
-def penalty_rows(scales: np.ndarray, penalty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rows (2q, p) with response 0 for the q penalised columns, and their weights (R, 2q)."""
+def penalty_rows(scales: np.ndarray, penalty: np.ndarray) -> np.ndarray:
+    """Rows (2q, p) with response 0 for the q columns that any penalty (R, p) applies to."""
     penalised = np.flatnonzero(penalty.any(0))
     rows = np.zeros((len(penalised), len(scales)))
     rows[np.arange(len(penalised)), penalised] = scales[penalised]
-    return np.concatenate([rows, -rows]), np.tile((penalty / scales)[:, penalised], 2)
+    return np.concatenate([rows, -rows])
+
+
+def penalty_weights(scales: np.ndarray, penalty: np.ndarray, X: Array, w: Array) -> np.ndarray:
+    """Their weights (R, 2q) beside the rows X (n, p) and w (n,), or (B, 2q) beside a stack.
+
+    A penalty above the sum of w |x| holds its coefficient at 0 whatever the data. More would
+    change nothing, but its rounding would drown the other rows.
+    """
+    X, w = np.asarray(X), np.asarray(w)
+    enough = 2 * (w[..., None, :] @ abs(X))[..., 0, :] / scales + w.max(-1, keepdims=True)
+    return np.tile(np.minimum(penalty / scales, enough)[:, penalty.any(0)], 2)
 
 
 def with_true_zeros(coef: np.ndarray, scales: np.ndarray, penalty: np.ndarray) -> np.ndarray:

@@ -68,13 +68,15 @@ def solve_design(
     if penalty is None or not penalty.any():
         return _solve_rows(X, y, w, members, solver, options)
     X, penalty = np.asarray(X), np.atleast_2d(penalty)
+    every = np.ones(len(X)) if weights is None else weights
     if is_wide(len(X), penalty, options):
         with solver.backend.scope():
-            every = np.ones(len(X)) if weights is None else weights
             return solve_wide(X, y, every, penalty, members, solver)
-    scales = lasso.column_scales(X)
-    rows, row_weights = lasso.penalty_rows(scales, penalty)
-    w = np.hstack([np.broadcast_to(1.0 if w is None else w, (len(penalty), len(X))), row_weights])
+    with np.errstate(all="ignore"):  # the table will name what is wrong with X
+        scales = lasso.column_scales(X)
+        rows = lasso.penalty_rows(scales, penalty)
+        row_weights = lasso.penalty_weights(scales, penalty, X, every)
+    w = np.hstack([np.broadcast_to(every, (len(penalty), len(X))), row_weights])
     y = np.pad(y, [(0, 0), (0, len(rows))])
     solution = _solve_rows(np.concatenate([X, rows]), y, w, members, solver, options)
     penalties = of_members(penalty, members.variant)

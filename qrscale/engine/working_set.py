@@ -93,8 +93,9 @@ class Lasso:
 
     def _task(self, chosen: np.ndarray) -> tuple[Task, np.ndarray]:
         """The problem with the other columns held at 0, and which of its own are not collinear."""
-        rows, weights = lasso.penalty_rows(self.scales[chosen], self.penalty[None, chosen])
-        X, y = np.concatenate([self.X[:, chosen], rows]), np.pad(self.y, (0, len(rows)))
+        X, scales, penalty = self.X[:, chosen], self.scales[chosen], self.penalty[None, chosen]
+        w = np.append(self.w, lasso.penalty_weights(scales, penalty, X, self.w))
+        X = np.concatenate([X, lasso.penalty_rows(scales, penalty)])
+        y = np.pad(self.y, (0, len(X) - len(self.y)))
         kept, whitener = whiten(X)
-        w = np.append(self.w, weights)
         return Task(X[None], y[None], w[None], self.tau, whitener[None]), kept

@@ -22,6 +22,8 @@ TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
 AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
 LARGEST_BLUR = 1e-13  # of a whitened row, well under the angle at which rows count as parallel
+HIDDEN_SLOPE = 1e-3  # that rounding may hide, beside a row's weight
+HIDDEN_LOSS = 1e-9  # or else what that slope gains over a typical residual, beside the loss
 MAX_ROUNDS = 60
 LEAST_SCALE = 1e-200  # of residuals, so that the infinitesimals that order ties do not underflow
 UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
@@ -85,10 +87,23 @@ def finish(frames: Frames, guess: Guess, shares: Array | None) -> Proof:
     setting = Setting(frames, sizes, box, full_rank, shares)
     checked = while_active(xp, MAX_ROUNDS, _round, (setting,), _check(setting, basis, dual))
     coef, resid = checked.coef, checked.resid
-    gap = total(white.losses(resid) - checked.vertex.dual * resid)
-    exact = checked.sound & (checked.prices.excess <= checked.prices.rounding).all(-1)[:, None]
+    losses = white.losses(resid)
+    gap = total(losses - checked.vertex.dual * resid)
+    exact = checked.sound & _is_balanced(white, checked, total(losses))
     dual = added(checked.vertex.dual, checked.vertex.basis, checked.prices.change)
     return Proof(coef, resid, dual, gap, exact, _is_unique(white, box, checked, exact))
+
+
+def _is_balanced(white: Batch, checked: Checked, loss: Array) -> Array:
+    """Whether the duals are within their bounds, up to a rounding that cannot hide a descent.
+
+    Rows that outweigh the others by twelve decades or so make that rounding too large.
+    """
+    excess, rounding = checked.prices.excess, checked.prices.rounding
+    hidden = excess + rounding
+    harmless = hidden <= HIDDEN_SLOPE * pick(white.w, checked.vertex.basis)
+    harmless |= (hidden * checked.scale <= HIDDEN_LOSS * loss) | (loss == 0)
+    return ((excess <= rounding) & harmless).all(-1, keepdims=True)
 
 
 def _sharpened(frames: Frames, sizes: Batch) -> Frames:
@@ -160,7 +175,8 @@ def _ties(
 
 def _is_unique(white: Batch, box: Box, checked: Checked, exact: Array) -> Array:
     """An optimum is unique if it stays one when the rows on its plane hold it a little less."""
-    xp, basis, flat = white.xp, checked.vertex.basis, UNIQUE_MARGIN * white.w
+    xp, basis = white.xp, checked.vertex.basis
+    flat = xp.clip(2 * largest(checked.prices.rounding), UNIQUE_MARGIN * white.w, white.w / 2)
     clear = (checked.prices.excess < -pick(flat, basis)).all(-1, keepdims=True)
     doubtful = exact & ~clear
 
