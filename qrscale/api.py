@@ -151,7 +151,7 @@ def fit_batch(
     levels = inputs.read_tau(tau)
     stack = inputs.read_stack(X, y, weights, weight_type)
     source = source_of(stack, X)
-    penalty = inputs.read_penalty(penalty, stack.X)
+    penalty = inputs.read_penalty(penalty, stack)
     with inputs.naming_non_finite(stack):
         solution = solve_stack(
             stack.X, stack.y, stack.weights, levels.reshape(-1), options, penalty
@@ -244,7 +244,7 @@ def _fit_groups(
 
     row_keys = read_keys(by, table)
     sample, source = read_formula(formula, table, weights, weight_type, row_keys)
-    penalty = inputs.read_penalty(penalty, sample.X)
+    penalty = inputs.read_penalty(penalty, sample)
     codes, keys = number_groups(row_keys)
     fitted_codes = source.fitted_rows(codes)
     sizes = np.bincount(fitted_codes, minlength=len(keys))
@@ -265,7 +265,7 @@ def _fit_sample(
     if isinstance(sample, Stream):
         solution = solve_sample(sample, tau.reshape(-1), options)
         return Fit(solution, tau[()], sample, source, options, None)
-    penalty = inputs.read_penalty(penalty, sample.X)
+    penalty = inputs.read_penalty(penalty, sample)
     with inputs.naming_non_finite(sample):
         solution = solve_quantiles(
             sample.X, sample.y, sample.weights, tau.reshape(-1), options, penalty

@@ -5,6 +5,7 @@ import pytest
 
 import qrscale
 from qrscale.backend import Backend
+from qrscale.inference import resampling
 from qrscale.problem.category import find_category
 from qrscale.screening import resident, rounds
 from tests.hard_problems import fixed_effects, generate
@@ -98,3 +99,17 @@ def test_a_dummy_of_extreme_size_is_refused(size):
     X[:, 50] *= size
     with pytest.raises(ValueError, match="column 50 of X"):
         qrscale.fit(X, y)
+
+
+def test_resamples_that_lose_a_level_are_left_out_unsolved(monkeypatch):
+    X, y, level = panel()
+    fit = qrscale.fit(X, y)
+    monkeypatch.delattr(resampling, "solve_table")
+    with pytest.warns(UserWarning, match="singular|clustered"):
+        assert fit.bootstrap(3, scheme="xy", cluster=level, seed=0).n_failed == 3
+
+
+def test_the_chain_warns_of_few_rows_for_each_column():
+    X, y, _ = panel()
+    with pytest.warns(UserWarning, match="mcmb"):
+        qrscale.fit(X[:90, :2], y[:90]).bootstrap(20, scheme="mcmb", seed=0)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import linprog
 
@@ -141,3 +142,12 @@ def test_rows_that_drown_the_others_never_give_a_false_proof(huge):
     assert not fit.unique
     low, high = np.sort(y)[19:21] / 2
     assert not fit.exact or low - 1e-9 <= fit.coef[0] <= high + 1e-9
+
+
+def test_a_labelled_penalty_is_matched_by_name():
+    X, y = problem(81, 3)
+    frame = pd.DataFrame(X, columns=list("abc"))
+    fit = qrscale.fit(frame, y, penalty=pd.Series({"b": 1e3, "c": 0, "a": 0}))
+    assert (fit.coef == 0).tolist() == [False, True, False]
+    with pytest.raises(ValueError, match="penalty's labels"):
+        qrscale.fit(frame, y, penalty=pd.Series({"b": 1e3, "c": 0, "d": 0}))

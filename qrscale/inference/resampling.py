@@ -67,6 +67,8 @@ class Refits:
         moves /= table.mean_weight or 1
         rows = SHARED_DISPLACEMENTS * np.sqrt((moves**2).mean(0)) + least_band(table.p)
         coef, waiting = np.full(scores.shape, np.nan), np.ones(moves.shape, bool)
+        if table.category:  # where singular draws are common, and slow to find out by solving
+            waiting &= np.array([[self._has_full_rank(draw)] for draw in draws])
         while waiting.any():
             (open_,) = waiting.any(0).nonzero()
             zones, bands = self._bands(open_, rows[open_])
@@ -150,6 +152,10 @@ class Refits:
             return True
         units = self.scheme.units_of(np.arange(self.table.n))
         drawn = self.scheme.multipliers(np.array([draw]), self.table.backend)(units)[:, 0] > 0
+        if category := self.table.category:
+            levels = category.levels
+            if not levels.sums(levels.value, drawn[category.rows]).all():
+                return False
         lost = np.asarray(self.resamples.sample.X)[~drawn] @ self.table.whitener
         return np.linalg.eigvalsh(lost.T @ lost / self.table.n)[-1] < 1 - 1e-9
 

@@ -52,7 +52,8 @@ def parse(formula: str, available: Sequence[Any]) -> tuple[SimpleFormula, Simple
         ) from None
     left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if not (isinstance(left, SimpleFormula) and isinstance(right, SimpleFormula)):
-        raise ValueError(f"formula must have the form 'response ~ terms'; got {formula!r}")
+        hint = " (for fixed effects, add C(column) as a term)" if "|" in formula else ""
+        raise ValueError(f"formula must have the form 'response ~ terms'; got {formula!r}{hint}")
     if len(left) != 1 or not len(right):
         raise ValueError(f"formula needs one response and at least one term; got {formula!r}")
     return left, right

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qrscale.backend import Array
-from qrscale.problem.frames import as_table, column_names, is_frame, select
+from qrscale.problem.frames import as_table, column_names, index_of, is_frame, select
 from qrscale.problem.messages import listing
 from qrscale.problem.options import Options, require_choice
 from qrscale.problem.sample import Sample
@@ -156,10 +156,17 @@ def read_strengths(value: Any, name: str) -> np.ndarray:
     return strengths
 
 
-def read_penalty(penalty: Any, X: Array) -> np.ndarray | None:
+def read_penalty(penalty: Any, sample: Sample) -> np.ndarray | None:
     """One penalty per column, or None if nothing is penalised."""
     if penalty is None:
         return None
+    labels, X = index_of(penalty), sample.X
+    if labels is not None and list(labels) != list(range(len(labels))):
+        if sorted(map(str, labels)) != sorted(sample.names):
+            raise ValueError(
+                f"penalty's labels must be the columns' names: {listing(sample.names)}"
+            )
+        penalty = penalty.rename(str)[list(sample.names)]
     strengths = read_strengths(penalty, "penalty")
     if strengths.shape not in ((), X.shape[-1:]):
         raise ValueError(

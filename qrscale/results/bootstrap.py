@@ -26,6 +26,7 @@ APPROXIMATE = ("mcmb", "onestep")
 WITH_ROW_WEIGHTS = ("weighted", "xy", "onestep")
 # If more than this share of the draws repeat the estimate, the response has no density there.
 STUCK_SHARE = 0.5
+CHAIN_ROWS = 50  # per column: with 30, the chain's errors are a quarter too small, as in quantreg
 RESULT_COPIES = 6  # arrays of the size of the draws that exist at once
 
 
@@ -127,6 +128,8 @@ def bootstrap(
     coef, weights = draw(rows, int(draws), scheme, clusters, seed)
     deviations = coef - rows.coef
     notes = [*checks.design_caveats(rows, clusters), *draw_caveats(rows, deviations)]
+    if scheme == "mcmb" and rows.n < CHAIN_ROWS * rows.p:
+        notes.append(f"scheme 'mcmb' is unreliable with under {CHAIN_ROWS} rows for each column")
     if scheme in APPROXIMATE and (heaped := heaped_quantiles(rows)).any():
         notes.append(checks.heap_caveat(rows, heaped, "cannot be trusted"))
     return Bootstrap(
@@ -172,7 +175,7 @@ def draw_caveats(rows: Rows, deviations: np.ndarray) -> Iterator[str]:
         yield (
             f"up to {failed.max():,} of {len(deviations):,} resamples were singular or unbounded "
             f"{at(rows.tau, failed > 0)}, and are left out; too few rows or clusters support "
-            "some coefficient"
+            "some coefficient (scheme='weighted' never loses a row)"
         )
     rounding = np.outer(rows.zero, np.linalg.norm(rows.basis, axis=1)) * np.sqrt(rows.n)
     if (stuck := (abs(deviations) <= rounding).mean(axis=0) > STUCK_SHARE).any():

@@ -235,7 +235,7 @@ def sandwich_caveats(rows: Rows, se: str | None, result: Sandwich) -> Iterator[s
     if missing.any():
         yield (
             f"standard errors are NaN {at(rows.tau, missing)}: the response shows too little "
-            "spread there to estimate its density"
+            "spread there to estimate its density, or a column has too few rows"
         )
     if (heaped := result.heaped & ~missing).any():
         advice = "cannot be trusted" if se else "come from a wide kernel and are only a rough guide"
