@@ -33,7 +33,8 @@ def sparsity(rows: Rows, t: int, h: float) -> float:
     places = np.arange(first, min(first + size, rows.n))
     if len(places) < 2:
         return np.nan
-    nearest = np.sort(residuals[order_statistics(abs(residuals), rows.whole.copies, places)])
+    picked = residuals[order_statistics(abs(residuals), rows.whole.copies, places)]
+    nearest = np.sort(picked)
     line = np.column_stack([np.ones(len(places)), places - first])
     step = solve_quantiles(line, nearest, None, np.array([0.5]), ON_HOST).coef[0, 1]
     return step * (rows.n - rows.p) if step * len(places) > rows.zero[t] else np.nan
@@ -97,7 +98,8 @@ def ties(rows: Rows, spread: np.ndarray) -> np.ndarray:
         on_plane = np.abs(residuals, out=residuals) <= rows.zero[:, None]
         t, i = np.divmod(np.flatnonzero(on_plane), len(X))
         count = part.copies[i]
-        flat = abs(np.vecdot(X[i], spread[t])) <= rows.zero[t]
+        tied, direction = X[i], spread[t]
+        flat = abs(np.vecdot(tied, direction)) <= rows.zero[t]
         mean = spread @ (np.ascontiguousarray(part.weight) @ X) / rows.n
         return np.stack([np.bincount(t, count, k), np.bincount(t, count * flat, k), mean])
 
