@@ -54,9 +54,11 @@ class Path(NamedTuple):
         """The breakpoints from 0 to 1, and the coefficients between them."""
         long = np.flatnonzero(self.pieces.until - self.since > RESOLUTION)
         lower = np.minimum(*self._ends())
-        long = long[lower[long].argsort()]
+        order: np.ndarray = lower[long].argsort()
+        long = long[order]
         coef, first = self.design.distinct_planes(self.pieces.basis[long])
-        return np.concatenate([[0], lower[long[first[1:]]], [1]]), coef
+        starts: np.ndarray = lower.take(long).take(first[1:])
+        return np.pad(starts, 1, constant_values=(0, 1)), coef
 
     def scores_at(self, tau: float) -> np.ndarray:
         """(n,) for the design's given rows."""
