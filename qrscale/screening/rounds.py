@@ -23,7 +23,7 @@ LEAST_SCREENED = 2**13
 
 
 class Start(NamedTuple):
-    """Candidates known to be near the solutions, in place of a pilot's."""
+    """Planes known to be near the solutions, in place of a pilot's."""
 
     coef: np.ndarray  # (B, p)
     rows: np.ndarray  # (B,) about how many lie in a zone that holds a solution
