@@ -15,6 +15,7 @@ from qrscale.screening.sides import Coordinates
 UNSEEN_ROWS = 0.1  # a direction that the probe lacks counts as held by so many of its rows
 TELLING_ROWS = 24  # of the sample, within a distance, that tell the density there
 EVEN = 0.8  # of the rows in the nearer tail: the density is much the same over a zone of so many
+MASS_DENSITY = 50  # times the usual: smooth data stay under 10, and mass points reach hundreds
 PROBE_ROWS = 1024  # enough to show how far a step moves the plane
 OVERFLOW = 1.2  # of the sample's capacity: so many marked rows show that the probe misjudged them
 FILL = 0.92  # of the sample's capacity, that is aimed at
@@ -56,13 +57,23 @@ class Sample(NamedTuple):
         xp, n = namespace(coef), total(self.stands_for)
         distances = abs(self.rows.of(variant).distances(coef))
         telling = xp.clip(rows, TELLING_ROWS * n / distances.shape[-1], n)
-        guess = 3 * (total(xp.sqrt(distances) * self.stands_for) / n) ** 2 * telling / n
+        guess = self._usual_width(distances, telling)
         width = width_holding(
             lambda width: total((distances < width) * self.stands_for), telling, guess
         )
         width *= rows / telling
         width = xp.maximum(width, coordinates.least_width(coef))
         return Zone(coef, width, rows, EVEN * n * xp.minimum(tau, 1 - tau))
+
+    def is_on_mass_point(self, variant: Array, zone: Zone) -> Array:
+        """(G, s, 1) whether a zone's rows lie far closer together than the others."""
+        distances = abs(self.rows.of(variant).distances(zone.coef))
+        return MASS_DENSITY * zone.width < self._usual_width(distances, zone.rows)
+
+    def _usual_width(self, distances: Array, rows: Array) -> Array:
+        """That holds so many rows, if the distances have a density much like the normal."""
+        xp, n = namespace(distances), total(self.stands_for)
+        return 3 * (total(xp.sqrt(distances) * self.stands_for) / n) ** 2 * rows / n
 
 
 class Survey(NamedTuple):

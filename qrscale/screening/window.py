@@ -72,12 +72,13 @@ def reduce(
     zone = _pilot(sample, own, levels, rhs, coordinates, n)
     rhs = 0.0 if rhs is None else rhs
     loss = Smoothed(own, levels, rhs, coordinates, sample.probe, plan.closely)
-    zone = narrow(rows, loss, zone, plan.window, trusted & (levels > 0), plan.sample // 2)
+    smooth = trusted & ~sample.is_on_mass_point(own, zone)
+    zone = narrow(rows, loss, zone, plan.window, smooth, plan.sample // 2)
 
     planned = sample.zone(own, levels, zone.coef, plan.window + 0 * levels, coordinates)
     margin = xp.maximum(zone.width, planned.width)
     seen = total((abs(sample.rows.of(own).distances(zone.coef)) < margin) * sample.stands_for)
-    crowded = ~(seen <= CROWDED * plan.window) | ~trusted
+    crowded = ~(seen <= CROWDED * plan.window) | ~smooth
     # A tail is sparse, so the plane can be far off there, and all its rows cost little.
     sparse = (n * share <= plan.window / 2 for share in (asked, 1 - asked))
     margins = Margins(zone.coef, *(xp.where(crowded, -xp.inf, margin / ~whole) for whole in sparse))
