@@ -19,19 +19,23 @@ from qrscale.inputs.values import require_finite
 from qrscale.inputs.windows import read_windows
 from qrscale.models import (
     Solution,
+    solve_each,
     solve_groups,
     solve_quantiles,
     solve_sample,
     solve_stack,
     solve_windows,
+    without_effects,
 )
 from qrscale.results.batch import Groups, LassoPath, Stack
 from qrscale.results.fit import Fit, Result
 lazy from qrscale.inputs import files, parquet
+lazy from qrscale.inputs.factors import Factor, read_absorb
 lazy from qrscale.inputs.formula.model import ReadsOtherRows
 lazy from qrscale.inputs.formula.read import read_formula
 lazy from qrscale.inputs.formula.stream import is_best_streamed, stream_formula
 lazy from qrscale.inputs.group_keys import number_groups, read_keys
+lazy from qrscale.results.absorbed import AbsorbedFit, AbsorbedGroups
 lazy from qrscale.results.rolling import Rolling
 
 
@@ -41,6 +45,7 @@ def fit(
     tau: Any = 0.5,
     weights: Any = None,
     *,
+    absorb: Any = None,
     weight_type: str = "sampling",
     penalty: Any = None,
     method: str = "auto",
@@ -54,10 +59,11 @@ def fit(
     """Fit linear quantile regressions of y on the columns of X.
 
     Args:
-        X: (n, p) design, as an array or a frame. No intercept is added.
+        X: (n, p) design, as an array, a frame or a SciPy sparse matrix. No intercept is added.
         y: (n,) response.
         tau: a quantile strictly between 0 and 1, or a list of them.
         weights: (n,) row weights, none negative.
+        absorb: a factor's n labels, or a list, dict or frame of them. Each level gets an effect.
         weight_type: "sampling" or "frequency". It changes only the inference.
         penalty: adds the sum of penalty[j] * abs(coef[j]) to the summed check loss.
             A number applies to every column but the constant ones.
@@ -74,12 +80,21 @@ def fit(
     with together(distributed):
         options = arrays.read_options((X, y, weights), method, backend, preprocess, tol, progress)
         levels = arrays.read_tau(tau)
-        if _streams(stream, distributed, lambda: array_stream.is_best_streamed(X), penalty=penalty):
+        if _streams(
+            stream,
+            distributed,
+            lambda: array_stream.is_best_streamed(X),
+            penalty=penalty,
+            absorb=absorb,
+        ):
             sample: Sample | Stream = array_stream.stream_arrays(
                 X, y, weights, weight_type, distributed, progress
             )
         else:
-            sample = arrays.read_sample(X, y, weights, weight_type)
+            sample = arrays.read_sample(X, y, weights, weight_type, sparse=True)
+            if absorb is not None:
+                given = read_absorb(absorb, sample.n_rows, X=X, y=y, weights=weights)
+                sample = replace(sample, factors=tuple(map(Factor.of, given)))
         source = source_of(sample, X, y, weights).watching(sample)
         result = _fit_sample(sample, source, levels, penalty, options)
     return _announced(result)
@@ -106,6 +121,7 @@ def rq(
 
     Args:
         formula: "response ~ terms", with an intercept unless it says "- 1". It runs as Python code.
+            After a bar, as in "y ~ x | firm + year", come factors whose effects are absorbed.
         data: a pandas, polars or Arrow frame, a dict of columns, or the path of a CSV file, a
             Parquet file or a folder of Parquet files. Processes share out Parquet's rows.
         weights: a column name, or one weight for each row.
@@ -241,7 +257,7 @@ def lasso_path(
     """
     options = arrays.read_options((X, y, weights), method, backend, preprocess, tol, progress)
     levels = arrays.read_tau(tau)
-    sample = arrays.read_sample(X, y, weights)
+    sample = arrays.read_sample(X, y, weights, sparse=True)
     source = source_of(sample, X, y, weights).watching(sample)
     given, path = arrays.read_penalties(penalties, sample.X)
     m, k = len(path), levels.size
@@ -307,12 +323,16 @@ def _fit_groups(
     dropped = np.bincount(codes[codes >= 0], minlength=len(keys)) - sizes
     bounds = np.append(0, sizes.cumsum())
     order = np.argsort(fitted_codes, kind="stable")
-    X, y = sample.X.take(order, axis=0), sample.y[order]
-    weights = None if sample.weights is None else sample.weights[order]
-    sample = replace(sample, X=X, y=y, weights=weights)
+    sample = sample.take(order)
     source = replace(source, rows=order if source.rows is None else source.rows[order])
-    solution = solve_groups(X, y, weights, bounds, levels.reshape(-1), options, penalty)
-    return Groups(solution, levels[()], sample, source, options, penalty, keys, bounds, dropped)
+    described = levels[()], sample, source, options, penalty, keys, bounds, dropped
+    if sample.factors:
+        solution, effects = solve_each(sample, bounds, levels.reshape(-1), options, penalty)
+        return AbsorbedGroups(solution, *described, effects)
+    X, y, weights = sample.X, sample.y, sample.weights
+    return Groups(
+        solve_groups(X, y, weights, bounds, levels.reshape(-1), options, penalty), *described
+    )
 
 
 def _fit_sample(
@@ -325,9 +345,10 @@ def _fit_sample(
         return result
     penalty = arrays.read_penalty(penalty, sample)
     with arrays.naming_non_finite(sample):
-        solution = solve_quantiles(
-            sample.X, sample.y, sample.weights, tau.reshape(-1), options, penalty
-        )
+        solution = solve_sample(sample, tau.reshape(-1), options, penalty)
+    if sample.factors:
+        solution, effects = without_effects(solution, len(sample.names))
+        return AbsorbedFit(solution, tau[()], sample, source, options, penalty, effects)
     return Fit(solution, tau[()], sample, source, options, penalty)
 
 

@@ -18,7 +18,7 @@ lazy from qrscale.inputs.parquet import is_parquet
 lazy from qrscale.results import export
 
 MOST_QUANTILES = 10_000  # a longer range is a slip in its step
-INFERENCE = ("se", "cluster", "draws", "seed", "level")
+INFERENCE = ("se", "cluster", "draws", "seed", "level", "jackknife")
 READING = ("delimiter", "decimal", "encoding", "date_order")
 INPUT = click.Path(exists=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -27,6 +27,7 @@ EXAMPLES = """\b
 Examples:
   qrscale fit flights.csv "arr_delay ~ dep_delay + origin" --tau 0.1:0.9:0.1
   qrscale fit wages.csv.gz "log(wage) ~ age" --weights wt --cluster state
+  qrscale fit panel.csv "log(wage) ~ union | worker + year" --cluster worker
   qrscale fit sales.parquet "units ~ price" --by store --output coef.csv
   qrscale fit old.csv "price ~ bs(size, df=4)" --tau 0.05,0.95 --predict new.csv
 """
@@ -100,14 +101,16 @@ def devices() -> None:
 @click.option(
     "--se",
     type=click.Choice(["auto", "nid", "iid", "ker", "rank", "boot"]),
-    help="Add standard errors. --cluster and --level imply auto; --draws and --seed, boot.",
+    help="Add standard errors. --cluster, --jackknife and --level imply auto; --draws and --seed, boot.",
 )
 @click.option(
     "--cluster",
     multiple=True,
-    callback=one_column,
     metavar="COLUMN",
-    help="Allow for dependence within clusters.",
+    help="Allow for dependence within clusters; twice for two ways.",
+)
+@click.option(
+    "--jackknife", metavar="COLUMN", help="Correct the bias of a short panel, with this time."
 )
 @click.option("--draws", type=click.IntRange(2), help="Bootstrap draws.")
 @click.option("--seed", type=click.IntRange(0), help="Seed of the bootstrap.")
@@ -187,7 +190,7 @@ def fit(
         raise click.UsageError(
             "--delimiter, --decimal, --encoding and --date-order do not apply to Parquet"
         )
-    columns = [*options.get("by", ()), options.get("weights", ""), inference.get("cluster", "")]
+    columns = [*options.get("by", ()), options.get("weights", ""), *inference.get("cluster", ())]
     data = file if is_parquet(file) else read_table(file, formula, columns, **reading)
     like = None if isinstance(data, Path) else data
     new = None if predict is None else read_table(predict, formula, columns, like=like, **reading)

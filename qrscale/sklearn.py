@@ -5,7 +5,6 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import d2_pinball_score
@@ -14,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from qrscale.inputs import arrays
 from qrscale.inputs.messages import listing
 from qrscale.inputs.options import METHODS, Options, require_choice
+from qrscale.inputs.sparsity import side_by_side
 from qrscale.models import solve_quantiles
 
 # scikit-learn's names for linear programming solvers, and the method of the same kind.
@@ -27,7 +27,6 @@ SOLVERS = {
 }
 SOLVER_OPTIONS = ("backend", "preprocess", "tol", "progress")
 SPARSE_FORMATS = ("csc", "csr", "coo")
-MOST_DENSIFIED = 100_000_000  # entries: 800 MB, of which a fit holds a few copies
 
 
 class QuantileRegressor(RegressorMixin, BaseEstimator):
@@ -67,8 +66,9 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         X, y = validate_data(self, X, y, accept_sparse=SPARSE_FORMATS, y_numeric=True)
         if isinstance(sample_weight, Real):
             sample_weight = np.full(len(y), sample_weight)
-        sample = arrays.read_sample(self._design(X), y, sample_weight)
-        first = int(self.fit_intercept)
+        first = int(self.fit_intercept)  # so that it is never the column dropped as collinear
+        design = side_by_side(np.ones((len(y), 1)), X) if first else X
+        sample = arrays.read_sample(design, y, sample_weight, sparse=True)
         total_weight = len(y) if sample.weights is None else sample.weights.sum()
         penalty = np.repeat([0.0, self.alpha * total_weight], [first, X.shape[1]])
         solution = solve_quantiles(
@@ -125,16 +125,3 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
             )
         known = {name: given[name] for name in SOLVER_OPTIONS if name in given}
         return tau, Options(SOLVERS[self.solver], **known)
-
-    def _design(self, X: Any) -> np.ndarray:
-        """Dense, with the intercept first so that it is never the column dropped as collinear."""
-        if issparse(X):
-            n, p = X.shape
-            entries = (n + 2 * p * (self.alpha > 0)) * p  # the penalty adds two rows a column
-            if entries > MOST_DENSIFIED:
-                raise ValueError(
-                    f"sparse X of shape {X.shape} would be solved as {entries:,} dense entries, "
-                    f"over the limit of {MOST_DENSIFIED:,}; pass X.toarray() if memory allows"
-                )
-            X = X.toarray()
-        return np.column_stack([np.ones(len(X)), X]) if self.fit_intercept else X

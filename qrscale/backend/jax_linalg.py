@@ -24,6 +24,18 @@ def invert(matrices: jax.Array) -> jax.Array:
     return _each(jnp.linalg.inv, matrices)
 
 
+def cholesky(gram: jax.Array) -> tuple[Callable[[jax.Array], jax.Array], jax.Array]:
+    factor = jax.lax.linalg.cholesky(gram, symmetrize_input=False)
+    return lambda sides: jax.scipy.linalg.cho_solve((factor, True), sides), factor.diagonal() ** 2
+
+
+def segment_sums(
+    values: jax.Array | None, weights: jax.Array, index: jax.Array, count: int
+) -> jax.Array:
+    terms = weights if values is None else weights[:, None] * values
+    return jax.ops.segment_sum(terms, index, count, mode="promise_in_bounds")
+
+
 def pivot_rows(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
     def of(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
         factors, _, order = jax.lax.linalg.lu(matrix)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-lazy from scipy.linalg.lapack import dgetrf, dgetrs, dlaswp, dtrtri
+lazy from scipy.linalg.lapack import dgetrf, dgetrs, dlaswp, dpotrf, dpotrs, dtrtri
+lazy from scipy.sparse import csc_array
 
 LARGE_ORDER = 100
 
@@ -21,6 +22,21 @@ def inverse_factor(grams: np.ndarray) -> np.ndarray:
     if grams.shape[-1] < LARGE_ORDER:
         return np.linalg.inv(uppers)
     return np.stack([dtrtri(upper.T, lower=True)[0].T for upper in uppers])
+
+
+def cholesky(gram: np.ndarray) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+    factor, failed = dpotrf(gram.T, lower=True, clean=False)
+    if failed:
+        factor[:] = np.nan
+    return lambda sides: dpotrs(factor, sides, lower=True)[0], factor.diagonal() ** 2
+
+
+def segment_sums(
+    values: np.ndarray | None, weights: np.ndarray, index: np.ndarray, count: int
+) -> np.ndarray:
+    if values is None:
+        return np.bincount(index, weights, count)
+    return csc_array((weights, index, np.arange(len(index) + 1)), (count, len(index))) @ values
 
 
 def pivot_rows(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

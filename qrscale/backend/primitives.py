@@ -65,6 +65,8 @@ def column_squares(matrix: Array) -> Array:
     """The squared length of each column of (..., p, q)."""
     if isinstance(matrix, np.ndarray):  # whose `sum` is slow down short columns
         return np.einsum("...ij,...ij->...j", matrix, matrix)
+    if hasattr(matrix, "column_squares"):  # it is not stored dense
+        return matrix.column_squares()
     return (matrix * matrix).sum(-2)
 
 
@@ -93,6 +95,16 @@ def invert(matrices: Array) -> Array:
 def inverse_factor(gram: Array) -> Array:
     """The upper triangular T with T' gram T = I."""
     return _linalg(gram).inverse_factor(gram)
+
+
+def cholesky(gram: Array) -> tuple[Callable[[Array], Array], Array]:
+    """A solver for one matrix (p, p) and right-hand sides (p, k), and the pivots (p,)."""
+    return _linalg(gram).cholesky(gram)
+
+
+def segment_sums(weights: Array, index: Array, count: int, rows: Array = None) -> Array:
+    """(count,) sums of the weights (m,) that share an index, or (count, k) of weighted rows."""
+    return _linalg(weights).segment_sums(rows, weights, index, count)
 
 
 def pivot_rows(matrices: Array) -> tuple[Array, Array]:

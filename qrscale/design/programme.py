@@ -6,9 +6,10 @@ padding.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from qrscale.backend.primitives import Array, apply, gram_solver, namespace, pick
+from qrscale.backend.primitives import Array, apply, gram_solver, invert, namespace, pick
 
 
 def total(values: Array) -> Array:
@@ -67,9 +68,26 @@ class Programme(NamedTuple):
         """Solves `gram(weights)` x = v."""
         return gram_solver(self.gram(weights))
 
+    def ridged(self, weights: Array) -> Callable[[Array], Callable[[Array], Array]]:
+        """From a ridge (B, 1) to a `solver` with that on the diagonal."""
+        return partial(gram_solver, self.gram(weights))
+
     def rows(self, index: Array) -> Array:
         """The design's rows (B, j, p) at an index (B, j)."""
         return pick(self.columns.mT, index)
+
+    def row(self, index: Array) -> Array:
+        """(B, p) at an index (B, 1)."""
+        return self.rows(index)[:, 0]
+
+    def inverse(self, basis: Array, full_rank: Array) -> Array:
+        """(B, p, p) of the rows of a basis, or the identity without `full_rank` (B, 1)."""
+        identity = self.xp.eye(basis.shape[-1])
+        return invert(self.xp.where(full_rank[..., None], self.rows(basis), identity))
+
+    def updated(self, inverse: Array, edge: Array, change: Array, basis: Array) -> Array:
+        """The inverse of a new `basis`, which is the old one's less edge change'."""
+        return inverse - edge[:, :, None] * change[:, None, :]
 
     def dual_bounds(self) -> tuple[Array, Array]:
         return (self.tau - 1) * self.w, self.tau * self.w

@@ -90,10 +90,11 @@ def whiten_by_qr(X: np.ndarray) -> Whitening:
     return whiten_triangle(triangle(X), len(X))
 
 
-def whiten_triangle(upper: np.ndarray, n: int) -> Whitening:
+def whiten_triangle(upper: np.ndarray, n: int, sizes: np.ndarray | None = None) -> Whitening:
+    """`sizes` are the columns' lengths, if they were longer before others were taken out."""
     p, units = upper.shape[1], powers_of_two(upper)
     upper = upper / units
-    sizes = np.linalg.norm(upper, axis=0)
+    sizes = np.linalg.norm(upper, axis=0) if sizes is None else sizes / units
     kept, rank = np.zeros(p, bool), 0
     whitener, directions = np.zeros((p, min(n, p))), np.zeros((len(upper), min(n, p)))
     for column in range(p):

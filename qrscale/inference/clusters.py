@@ -39,6 +39,14 @@ class Clusters:
         """Of the rows that have weight."""
         return self.fitted[self.rows.used]
 
+    def crossed(self, other: Clusters) -> Clusters:
+        """The cells that these share with others."""
+        fitted = np.zeros_like(self.fitted)
+        cells, fitted[self.rows.used] = np.unique(
+            self.codes * len(other) + other.codes, return_inverse=True
+        )
+        return Clusters(self.rows, cells, fitted)
+
     @cached_property
     def order(self) -> np.ndarray:
         """The rows, cluster by cluster."""
@@ -54,7 +62,7 @@ class Clusters:
         found = [(np.empty(0, int), np.empty(0), np.empty((0, rows.p)))]
         for g in np.flatnonzero(np.bincount(self.codes, weight * lengths) > LEAST_LEVERAGE):
             own = self.order[edges[g] : edges[g + 1]]
-            Z = X.take(own, axis=0) @ rows.basis * np.sqrt(weight[own, None])
+            Z = X[own] @ rows.basis * np.sqrt(weight[own, None])
             short = len(Z) < rows.p  # the smaller product has the same eigenvalues
             values, vectors = np.linalg.eigh(Z @ Z.T if short else Z.T @ Z)
             values, vectors = values[values > LEAST_LEVERAGE], vectors.T[values > LEAST_LEVERAGE]
@@ -137,7 +145,7 @@ class Clusters:
 
         for first, sums in self._sums(terms, k * p):
             if corrected:
-                self._correct(sums, first)
+                self.correct(sums, first)
             done = np.concatenate([done, sums.reshape(-1, k * p)])
             if len(done) > SUMS_PER_COLUMN * k * p:
                 done = np.linalg.qr(done, mode="r")
@@ -171,7 +179,7 @@ class Clusters:
         root = vectors * np.sqrt(np.maximum(values, 0))
         return np.sqrt(self.correlation * tau * (1 - tau))[:, None, None] * root
 
-    def _correct(self, sums: np.ndarray, first: int) -> None:
+    def correct(self, sums: np.ndarray, first: int) -> None:
         """Bell and McCaffrey: undo the fit's pull on the sums (clusters, k, p) from `first` on."""
         cluster, leverage, direction = self.leverages
         edges = np.searchsorted(cluster, first + np.arange(len(sums) + 1))

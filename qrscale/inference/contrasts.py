@@ -11,6 +11,7 @@ from qrscale.inference.rows import Rows, probe
 from qrscale.inputs.arrays import constant_columns
 from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.sizes import lengths
+from qrscale.inputs.sparsity import as_dense
 
 NEGLIGIBLE = 1e-8  # of a column's size: what rounding leaves when other columns make it up
 
@@ -41,9 +42,10 @@ def respelt(
 
     Also (p,) True for the other columns, and the contrasts of the fit's own that they stand for.
     """
+    estimate = estimate.dense()
     sample, p = estimate.sample, estimate.coef.shape[1]
     X, extra = np.asarray(sample.X), np.ones(p, bool)
-    for column in np.asarray(smaller.X).T:
+    for column in as_dense(smaller.X).T:
         alike = np.flatnonzero((probe(X) == probe(column)[:, None]).all(axis=0))
         extra[[j for j in alike if np.array_equal(X[:, j], column)]] = False
     if p - extra.sum() == len(smaller.names):
@@ -61,7 +63,7 @@ def respelt(
 
 def recipes_for(rows: Rows, smaller: Sample | Stream) -> np.ndarray:
     """(p, p0) the combinations of the fit's columns that give the smaller design's, rescaled."""
-    columns, Z = np.asarray(smaller.X)[rows.used], rows.whole.X @ rows.basis
+    columns, Z = as_dense(smaller.X)[rows.used], rows.whole.X @ rows.basis
     columns = columns / powers_of_two(columns)
     recipes = np.linalg.solve(Z.T * rows.whole.weight @ Z, Z.T * rows.whole.weight @ columns)
     left, size = np.linalg.norm([columns - Z @ recipes, columns], axis=1)

@@ -43,7 +43,7 @@ def refit_together(members: list[Rows], edges: list[np.ndarray]) -> None:
     """Find the `refits` of many fits in memory as one batch, for each number of columns."""
     for p in {rows.p for rows in members}:
         alike = [(rows, own) for rows, own in zip(members, edges, strict=True) if rows.p == p]
-        X, y, *_, w = joined(rows.whole for rows, _ in alike)
+        X, y, *_, w = joined(rows.whole.take(slice(None)) for rows, _ in alike)
         bounds = np.cumsum([0, *(rows.length for rows, _ in alike)])
         tau = np.array([own.ravel() for _, own in alike])
         solution = solve_groups(X, y, w, bounds, tau, _exactly(members[0]))

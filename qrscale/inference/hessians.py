@@ -4,6 +4,7 @@ Each takes the rows and the half-widths h (k,), and gives (k, p, p), NaN where t
 spread to measure.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from qrscale.inference.gaps import understatement
 from qrscale.inference.rows import Part, Rows, order_statistics
 from qrscale.inputs.options import ON_HOST
 from qrscale.inputs.sizes import lengths, units_of
+from qrscale.inputs.sparsity import on_host, side_by_side
 from qrscale.models import solve_quantiles
 
 KERNEL_REACH = 37  # in widths; beyond it the Gaussian underflows, which is slow
@@ -152,7 +154,7 @@ def guarded_with_intercept(rows: Rows, h: np.ndarray, clusters: Clusters | None)
     """The planes at tau ± h need an intercept, even if the one at tau has none."""
 
     def padded(matrix: np.ndarray, value: float) -> np.ndarray:
-        return np.pad(np.asarray(matrix), [(0, 0), (0, 1)], constant_values=value)
+        return side_by_side(on_host(matrix), np.full((matrix.shape[0], 1), value))
 
     sample = rows.estimate.sample
     sample = sample.redesigned(lambda X: padded(X, 1), (*sample.names, "Intercept"))
@@ -196,21 +198,32 @@ def gaussian(rows: Rows, h: np.ndarray) -> np.ndarray:
 
 
 def gaussian_at(rows: Rows, t: int, h: float | np.ndarray, *, stretched: bool) -> np.ndarray:
+    density = gaussian_kernel(rows, t, h, rows.residuals(t, rows.at_hand), stretched=stretched)
+    return rows.grams(
+        lambda part, Z: (part.weight * density(part, rows.residuals(t, part)))[None], 1
+    )[0]
+
+
+def gaussian_kernel(
+    rows: Rows, t: int, h: float | np.ndarray, residuals: np.ndarray, *, stretched: bool
+) -> Callable[[Part, np.ndarray], np.ndarray]:
+    """From rows and their residuals to densities, with the width that suits those at hand."""
+
     def stretch(part: Part) -> np.ndarray | float:
         return part.scale if stretched else 1.0
 
     some = rows.at_hand
-    residuals = stretch(some) * rows.residuals(t, some)
+    residuals = stretch(some) * residuals
     centred = residuals - np.average(residuals, weights=some.copies)
     sd = lengths(np.sqrt(some.copies / (some.copies.sum() - 1)) * centred)
     lower, upper = rows.quantiles(residuals, [0.25, 0.75])
     width = kernel_width(rows, t, h, float(min(sd, (upper - lower) / IQR_PER_SD) or sd))
 
-    def weigh(part: Part, Z: np.ndarray) -> np.ndarray:
-        distance = np.minimum(abs(stretch(part) * rows.residuals(t, part)) / width, KERNEL_REACH)
-        return (part.weight * stretch(part) * np.exp(-(distance**2) / 2))[None]
+    def density(part: Part, residuals: np.ndarray) -> np.ndarray:
+        distance = np.minimum(abs(stretch(part) * residuals) / width, KERNEL_REACH)
+        return stretch(part) * np.exp(-(distance**2) / 2) / (np.sqrt(2 * np.pi) * width)
 
-    return rows.grams(weigh, 1)[0] / (np.sqrt(2 * np.pi) * width)
+    return density
 
 
 def uniform(rows: Rows, h: np.ndarray) -> np.ndarray:

@@ -81,8 +81,6 @@ class Refits:
         # The median's, from the shape alone, so that no seed or quantile compiles anew.
         usual = in_runs(ROOM * _shared_rows(np.sqrt(n * p) / 2, p), n)
         coef, waiting = np.full(scores.shape, np.nan), np.ones(moves.shape, bool)
-        if self.near.category:  # where singular draws are common, and slow to find out by solving
-            waiting &= np.array([[self._has_full_rank(draw)] for draw in draws])
         centres, backend = self.centres, self.backend
         while waiting.any():
             (open_,) = waiting.any(0).nonzero()
@@ -168,10 +166,6 @@ class Refits:
         n = self.design.shape[0]
         units = self.scheme.units_of(np.arange(n))
         drawn = self.scheme.multipliers(np.array([draw]), self.backend)(units)[:, 0] > 0
-        if category := self.near.category:
-            levels = category.levels
-            if not levels.sums(levels.value, drawn[category.rows]).all():
-                return False
         kept = np.asarray(self.resamples.sample.X)[drawn] @ self.near.coordinates.whitener
         return np.linalg.eigvalsh(kept.T @ kept / n)[0] > 1e-9
 

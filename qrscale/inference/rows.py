@@ -14,6 +14,7 @@ from qrscale.design.whitening import MAGNITUDE_LIMIT
 from qrscale.inference.estimate import Estimate
 from qrscale.inputs.sample import Chunk, Stream
 from qrscale.inputs.sizes import directions
+from qrscale.inputs.sparsity import as_dense, on_host
 
 CHUNK_CELLS = 2**18  # temporaries of 2 MB stay in the cache
 CHUNK_ROWS_AT_LEAST = 256  # shorter matrix products run far below full speed
@@ -32,7 +33,7 @@ SCARCE_TAIL = 10  # with fewer rows of a group in the tail, its draws are far fr
 
 def probe(values: np.ndarray) -> np.ndarray:
     """A few evenly spaced rows."""
-    return values[:: max(1, len(values) // PROBE_ROWS)]
+    return as_dense(values[:: max(1, values.shape[0] // PROBE_ROWS)])
 
 
 def chunks(rows: int, cells_per_row: int, together: int = 1) -> Iterator[slice]:
@@ -56,7 +57,8 @@ class Part(NamedTuple):
     weight: np.ndarray  # their product
 
     def take(self, index: slice | np.ndarray) -> Part:
-        return Part(*(field[index] for field in self))
+        """These rows, dense."""
+        return Part(as_dense(self.X[index]), *(field[index] for field in self[1:]))
 
 
 class Influence(NamedTuple):
@@ -77,6 +79,10 @@ class Rows:
 
     def __init__(self, estimate: Estimate) -> None:
         sample = estimate.sample
+        if sample.factors:
+            raise ValueError(
+                "this is not offered with absorbed effects; write them as terms, as in C(firm)"
+            )
         self.estimate, self.tau, self.coef = estimate, estimate.tau, estimate.coef
         self.tail = np.minimum(self.tau, 1 - self.tau)
         self.repeated = sample.weighted and sample.weight_type == "frequency"
@@ -98,10 +104,10 @@ class Rows:
 
     @cached_property
     def whole(self) -> Part:
-        """Every row at once, which a stream refuses."""
+        """Every row at once, which a stream refuses. Its X may be sparse."""
         sample, used = self.estimate.sample, self.used
         w = None if sample.weights is None else sample.weights[used]
-        return self._part(Chunk(np.asarray(sample.X)[used], sample.y[used], w))
+        return self._part(Chunk(on_host(sample.X)[used], sample.y[used], w))
 
     @cached_property
     def at_hand(self) -> Part:
@@ -113,7 +119,7 @@ class Rows:
         ones = np.broadcast_to(1.0, len(chunk.y))
         weight = ones if chunk.w is None else chunk.w / self.unit
         copies, scale = (weight, ones) if self.repeated else (ones, weight)
-        return Part(np.asarray(chunk.X), chunk.y, copies, scale, weight)
+        return Part(on_host(chunk.X), chunk.y, copies, scale, weight)
 
     @cached_property
     def basis(self) -> np.ndarray:
@@ -200,7 +206,7 @@ class Rows:
 
         if not isinstance(sample, Stream) and self.length * cells_per_row <= CHUNK_CELLS:
             with quiet():  # sharing out so few rows would take longer than their sums
-                return terms(self.whole)
+                return terms(self.whole.take(slice(None)))
         with backend.scope():
             if isinstance(sample, Stream):
                 return sample.fold(lambda _, chunk: tally(self._part(chunk)), backend, "summing")

@@ -12,6 +12,7 @@ from qrscale.inputs.frames import as_table, column_names, index_of, is_frame, se
 from qrscale.inputs.messages import listing
 from qrscale.inputs.options import Options, require_choice
 from qrscale.inputs.sample import Sample
+from qrscale.inputs.sparsity import is_sparse, read_sparse
 from qrscale.inputs.values import (
     NonFiniteDesign,
     default_names,
@@ -26,7 +27,9 @@ WEIGHT_TYPES = ("sampling", "frequency")
 PROBE_ROWS = 64  # enough to rule out most columns as constant without reading them
 
 
-def read_design(X: Any, *, stacked: bool = False) -> tuple[Array, tuple[str, ...]]:
+def read_design(
+    X: Any, *, stacked: bool = False, sparse: bool = False
+) -> tuple[Array, tuple[str, ...]]:
     """The design and its column names. A vector is one column."""
     names: tuple[str, ...] = ()
     if isinstance(X, str):
@@ -35,6 +38,8 @@ def read_design(X: Any, *, stacked: bool = False) -> tuple[Array, tuple[str, ...
         table = as_table(X, "X")
         frame = select(table, column_names(table), "X")
         X, names = frame_to_float(frame, "X"), tuple(map(str, frame.columns))
+    elif sparse and is_sparse(X):
+        X = read_sparse(X, "X")
     elif not (is_jax(X) and X.dtype == np.float64 and X.ndim > 1 and len(X.devices()) == 1):
         X = to_float(X, "X")
     if X.ndim == 1:
@@ -75,12 +80,14 @@ def check_each_weight(weights: np.ndarray | None, weight_type: str, rows: Any) -
         require(weights == np.rint(weights), weights, rule, "weights", rows=rows)
 
 
-def read_sample(X: Any, y: Any, weights: Any = None, weight_type: str = "sampling") -> Sample:
+def read_sample(
+    X: Any, y: Any, weights: Any = None, weight_type: str = "sampling", *, sparse: bool = False
+) -> Sample:
     """Check one regression's arrays. X is not scanned: solve it under `naming_non_finite`."""
-    X, names = read_design(X)
-    y = read_vector(y, "y", len(X))
+    X, names = read_design(X, sparse=sparse)
+    y = read_vector(y, "y", X.shape[0])
     require_finite(y, "y")
-    weights = None if weights is None else read_vector(weights, "weights", len(X))
+    weights = None if weights is None else read_vector(weights, "weights", len(y))
     check_weights(weights, weight_type)
     return Sample(X, y, weights, names, weight_type)
 
@@ -140,6 +147,10 @@ def read_options(arrays: Sequence[Any], *choices: Any) -> Options:
 
 def constant_columns(X: Array) -> np.ndarray:
     """Which columns are intercepts: one value, not zero, in every row (of each problem)."""
+    if is_sparse(X):
+        constant = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
+        constant[constant] = constant_columns(X[:, constant].toarray()) if constant.any() else []
+        return constant
     X = np.asarray(X)
     first = X[..., :1, :]
     alike = (X[..., :PROBE_ROWS, :] == first) & (first != 0)

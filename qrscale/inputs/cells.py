@@ -13,6 +13,7 @@ MOST_DIGITS = 38  # beyond which Arrow's decimals wrap around without an error
 # Floats would merge long keys, so they come only after every type that holds whole numbers.
 WHOLE_TYPES = (pa.int64(), pa.uint64(), pa.decimal128(MOST_DIGITS))
 AS_LABELS = r"\bC\((?:`[^`]*`|[^(),<>=*/%+])*[),]|\|[^()]*$"
+SLOPES = r"(?<=[\w`])\[[^\]]*\]"  # as in firm[t]
 
 
 def mentions(name: str, formula: str) -> list[str]:
@@ -22,7 +23,8 @@ def mentions(name: str, formula: str) -> list[str]:
 
 def is_quantity(name: str, formula: str) -> bool:
     """Whether the formula names the column outside `C()` and the fixed effects."""
-    return bool(mentions(name, re.sub(AS_LABELS, "", formula)))
+    quantities = re.sub(AS_LABELS, lambda labels: "".join(re.findall(SLOPES, labels[0])), formula)
+    return bool(mentions(name, quantities))
 
 
 def is_measured(name: str, formula: str, keys: Collection[str]) -> bool:

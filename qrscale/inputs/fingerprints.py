@@ -14,6 +14,7 @@ from qrscale.backend.tally import Tally
 from qrscale.backend.threads import map_threads
 from qrscale.inputs.frames import index_of
 from qrscale.inputs.sample import Chunk, Sample, Stream
+from qrscale.inputs.sparsity import is_sparse
 from qrscale.inputs.values import is_jax
 
 # Words are added up in so many lanes, at the speed of memory. It is prime, so that a column, or a
@@ -52,7 +53,9 @@ def _as_words(values: np.ndarray) -> np.ndarray:
 
 def _of_rows(rows: Chunk) -> np.ndarray:
     sums = [
-        np.zeros(1, np.uint64) if array is None or is_jax(array) else _checksum(array, axes)
+        np.zeros(1, np.uint64)
+        if array is None or is_jax(array) or is_sparse(array)
+        else _checksum(array, axes)
         for array, axes in zip(rows, (2, 1, 1), strict=True)
     ]
     return np.column_stack(np.broadcast_arrays(*sums))

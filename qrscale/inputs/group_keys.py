@@ -30,8 +30,8 @@ def read_keys(by: Any, table: Any, name: str = "data") -> pd.DataFrame:
     return labels.to_frame("group" if labels.name is None else labels.name)
 
 
-def number_groups(keys: pd.DataFrame) -> Grouping:
-    codes, levels = zip(*(factorized(column, "by") for _, column in keys.items()), strict=True)
+def number_groups(keys: pd.DataFrame, what: str = "by") -> Grouping:
+    codes, levels = zip(*(factorized(column, what) for _, column in keys.items()), strict=True)
     if len(codes) == 1:
         return Grouping(codes[0], levels[0].rename(keys.columns[0]))
     groups, complete = np.full(len(keys), -1), np.all(np.array(codes) >= 0, axis=0)

@@ -10,17 +10,21 @@ import numpy as np
 from qrscale.backend import Array, Backend
 from qrscale.backend.hosts import gathered
 from qrscale.backend.tally import Combine, Tally, merged
+from qrscale.inputs.sparsity import is_sparse, on_host
+lazy from qrscale.inputs.factors import Factor
 
 type Redesign = Callable[[Array], Array]  # from some rows of a design to those of another
+type Factors = tuple[Factor, ...]  # an alias, since a dataclass evaluates its annotations
 
 
 @dataclass(frozen=True)
 class Sample:
-    X: Array  # (n, p) float64, the caller's own array where that needs no conversion
+    X: Array  # (n, p) float64, or CSR; the caller's own array where that needs no conversion
     y: np.ndarray  # (n,) finite
     weights: np.ndarray | None  # (n,) finite, at least 0 and not all 0
     names: tuple[str, ...]  # (p,)
     weight_type: str = "sampling"
+    factors: Factors = ()  # whose effects are absorbed
 
     @property
     def n_rows(self) -> int:
@@ -30,18 +34,20 @@ class Sample:
     def weighted(self) -> bool:
         return self.weights is not None
 
-    def between(self, start: int, stop: int) -> Sample:
-        """These rows, on the host and uncopied."""
-        rows = slice(start, stop)
+    def take(self, rows: slice | np.ndarray) -> Sample:
+        """These rows on the host, which a slice leaves uncopied."""
         weights = None if self.weights is None else self.weights[rows]
-        return replace(self, X=np.asarray(self.X)[rows], y=self.y[rows], weights=weights)
+        factors = tuple(factor.take(rows) for factor in self.factors)
+        return replace(
+            self, X=on_host(self.X)[rows], y=self.y[rows], weights=weights, factors=factors
+        )
 
     def redesigned(self, change: Redesign, names: tuple[str, ...]) -> Sample:
         return replace(self, X=change(self.X), names=names)
 
     def portable(self) -> Sample:
         # JAX would unpickle a float64 array as float32 wherever its 64-bit mode is off.
-        return replace(self, X=np.asarray(self.X))
+        return replace(self, X=on_host(self.X))
 
 
 class Chunk(NamedTuple):
@@ -70,6 +76,8 @@ class Stream:
     weight_type: str
     distributed: bool
     sharded: Chunk | None = None  # all rows, of any weight, where X is one JAX array on a mesh
+
+    factors = ()
 
     @property
     def weighted(self) -> bool:
@@ -126,4 +134,6 @@ def with_columns(sample: Sample | Stream, kept: np.ndarray) -> Sample | Stream:
     if kept.all():
         return sample
     names = tuple(name for name, keep in zip(sample.names, kept, strict=True) if keep)
-    return sample.redesigned(lambda X: np.asarray(X).compress(kept, axis=1), names)
+    return sample.redesigned(
+        lambda X: X[:, kept] if is_sparse(X) else np.asarray(X).compress(kept, axis=1), names
+    )

@@ -20,6 +20,7 @@ from qrscale.inputs.frames import (
 )
 from qrscale.inputs.options import require_choice
 from qrscale.inputs.sample import Sample, Stream
+from qrscale.inputs.sparsity import as_dense, is_sparse, read_sparse
 from qrscale.inputs.values import require, require_finite, to_float
 lazy from qrscale.inputs.columns import refuse_rounded_keys, tidy
 lazy from qrscale.inputs.formula.model import Model
@@ -87,20 +88,26 @@ class Source:
     def fitted_rows(self, values: Any) -> Any:
         return values if self.rows is None else values[self.rows]
 
-    def design(self, new: Any, names: tuple[str, ...], unseen: str = "raise") -> np.ndarray:
-        """The design of new data: by formula, by column name or by position, as in the fit."""
+    def design(
+        self, new: Any, names: tuple[str, ...], unseen: str = "raise", sparse: bool = False
+    ) -> Any:
+        """The design of new data: by formula, by column name or by position, as in the fit.
+
+        If it may be `sparse`, it is so where it was given so or has many dummies.
+        """
         require_choice("unseen", unseen, UNSEEN)
         if self.model is not None:
-            return self.model.design(as_table(new, "new"), unseen)
+            return self.model.design(as_table(new, "new"), unseen, sparse=sparse)
         if self.table is not None and _has_names(new, column_names(self.table)):
             new = select(as_table(new, "new"), column_names(self.table), "new")
-        X = to_float(new, "new")
+        X = read_sparse(new, "new") if is_sparse(new) else to_float(new, "new")
         if X.ndim < 2:
             X = X.reshape((-1, 1) if len(names) == 1 else (1, -1))
         if X.ndim != 2 or X.shape[1] != len(names):
             raise ValueError(f"new must have {len(names)} columns, as X had; got shape {X.shape}")
-        require_finite(X, "new", columns=names)
-        return X
+        if not is_sparse(X):
+            require_finite(X, "new", columns=names)
+        return X if sparse else as_dense(X)
 
     def labels(self, value: Any, name: str) -> np.ndarray:
         """One label for each row of the caller's data, given as such or as a column name."""

@@ -37,16 +37,17 @@ class Point(NamedTuple):
     active: Array  # (B, 1)
 
 
-def interior_point(lp: Programme, tol: Array | None) -> Guess:
-    """Solve from coef = 0, until the vertex stands out or the relative gap is under `tol`."""
+def interior_point(lp: Programme, tol: Array | None, resolved: float = RESOLVED) -> Guess:
+    """Solve from coef = 0, until mu is `resolved` or the relative gap is under `tol`."""
     xp = lp.xp
+    dtype = xp.float32 if resolved >= RESOLVED else xp.float64
     y_unit, w_unit = lp.typical(lp.y), lp.typical(lp.w)
     y, w = xp.clip(lp.y / y_unit, -RANGE, RANGE), xp.clip(lp.w / w_unit, 1 / RANGE, RANGE)
     parts = lp.columns, y, w, lp.tau, *(() if lp.rhs is None else [lp.rhs / w_unit])
-    unit = type(lp)(*(part.astype(xp.float32) for part in parts))
-    low = ((lp.tau - 1) * w).astype(xp.float32)
+    unit = type(lp)(*(part.astype(dtype) for part in parts))
+    low = ((lp.tau - 1) * w).astype(dtype)
     enough = (
-        2 * y.shape[-1] * RESOLVED * unit.typical(unit.w * unit.y) * 4 * unit.tau * (1 - unit.tau)
+        2 * y.shape[-1] * resolved * unit.typical(unit.w * unit.y) * 4 * unit.tau * (1 - unit.tau)
     )
     point = while_active(
         xp, MAX_ITERATIONS, _iterate, (unit, low, enough, tol), _centred_start(unit)

@@ -1,13 +1,17 @@
 """Many designs at once: a stack of one size, or the groups of a table."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from qrscale.backend import Array
+from qrscale.backend import Array, Backend
+from qrscale.backend.loops import each
 from qrscale.inputs.options import Options
+from qrscale.inputs.sample import Sample
 from qrscale.models.answers import solve_designs
 from qrscale.models.designs import Ranges, Stack
 from qrscale.models.plan import solver_for
-from qrscale.models.single import solve_design
+from qrscale.models.single import solve_design, solve_sample, without_effects
 from qrscale.screening.direct import Solution
 from qrscale.screening.plan import Members
 
@@ -51,3 +55,27 @@ def solve_groups(
     with solver.backend.scope():
         designs = Ranges(solver.backend.place_rows(X), y, weights, bounds[:-1], bounds[1:])
         return solve_designs(designs, X, tau, solver, options, penalty)
+
+
+def solve_each(
+    sample: Sample,
+    bounds: np.ndarray,
+    tau: np.ndarray,
+    options: Options,
+    penalty: np.ndarray | None,
+) -> tuple[Solution, tuple[np.ndarray, ...]]:
+    """`solve_groups` for a sample with factors, and their coefficients in each group."""
+    k, p, quiet = len(tau), len(sample.names), replace(options, progress=False)
+    if len(bounds) > 2 and options.backend == "jax":  # each group would be compiled for
+        quiet = replace(quiet, backend="auto")
+
+    def solve(group: int) -> tuple[Solution, np.ndarray]:
+        own = sample.take(slice(*bounds[group : group + 2]))
+        if own.n_rows and (own.weights is None or own.weights.any()):
+            return without_effects(solve_sample(own, tau, quiet, penalty), p)
+        nothing = np.full((k, p), np.nan), *np.full((2, k), np.nan), *np.zeros((2, k), bool)
+        return Solution(*nothing), np.zeros((k, 0))
+
+    found = Backend(options.progress).map(solve, range(len(bounds) - 1), "solving")
+    solutions, effects = zip(*found, strict=True)
+    return each(lambda *parts: np.stack(parts), *solutions), effects

@@ -1,15 +1,19 @@
 """The lasso as extra rows: rho(b) + rho(-b) = abs(b) at every quantile."""
 
 import numpy as np
+lazy from scipy import sparse
 
 from qrscale.backend.primitives import EPS, Array
 from qrscale.design.whitening import MAGNITUDE_LIMIT
+from qrscale.inputs.sparsity import is_sparse, largest_entries, on_host
 
 ZERO_ROUNDINGS = 16
 
 
 def column_scales(X: np.ndarray) -> np.ndarray:
     """A power of two near each column's size, so that penalty rows look like any others."""
+    if is_sparse(X):
+        return np.ldexp(1.0, np.frexp(largest_entries(X))[1])
     sizes = np.sqrt(np.einsum("ij,ij->j", X, X) / max(len(X), 1))
     if (extreme := ~((sizes > 1 / MAGNITUDE_LIMIT) & (sizes < MAGNITUDE_LIMIT))).any() and len(X):
         sizes[extreme] = abs(X[:, extreme]).max(0)
@@ -24,13 +28,22 @@ def penalty_rows(scales: np.ndarray, penalty: np.ndarray) -> np.ndarray:
     return np.concatenate([rows, -rows])
 
 
+def with_penalty_rows(X: Array, w: np.ndarray, scales: np.ndarray, penalty: np.ndarray) -> Array:
+    if not is_sparse(X):
+        return np.concatenate([X, penalty_rows(scales, penalty)])
+    # No dual can outweigh so large a penalty. Emptied, such a column fills in no factorisation.
+    X = X @ sparse.diags_array(1.0 * (penalty.min(0) <= w @ abs(X)))
+    rows = sparse.diags_array(scales).tocsr()[penalty.any(0)]
+    return sparse.vstack([X, rows, -rows], "csr").sorted_indices()
+
+
 def penalty_weights(scales: np.ndarray, penalty: np.ndarray, X: Array, w: Array) -> np.ndarray:
     """Their weights (R, 2q) beside the rows X (n, p) and w (n,), or (B, 2q) beside a stack.
 
     A penalty above the sum of w |x| holds its coefficient at 0 whatever the data. More would
     change nothing, but its rounding would drown the other rows.
     """
-    X, w = np.asarray(X), np.asarray(w)
+    X, w = on_host(X), np.asarray(w)
     enough = 2 * (w[..., None, :] @ abs(X))[..., 0, :] / scales + w.max(-1, keepdims=True)
     return np.tile(np.minimum(penalty / scales, enough)[:, penalty.any(0)], 2)
 

@@ -8,7 +8,9 @@ from qrscale.design.streamed import Streamed
 from qrscale.design.whitening import require_usable
 from qrscale.inputs.options import Options
 from qrscale.inputs.sample import Sample, Stream
+from qrscale.inputs.sparsity import as_dense, is_sparse, on_host, side_by_side
 from qrscale.models import lasso
+from qrscale.models.dummies import SMALL_DESIGN, as_best_solved
 from qrscale.models.plan import solver_for, solver_for_sample
 from qrscale.models.working_set import LEAST_COLUMNS, is_wide, solve_wide
 from qrscale.screening.direct import Solution
@@ -16,15 +18,39 @@ from qrscale.screening.driver import solve_rows
 from qrscale.screening.plan import Members
 from qrscale.screening.solver import Solver, of_members
 lazy from qrscale.design.sharded import Sharded
+lazy from qrscale.inputs.factors import dummies
+lazy from qrscale.models.layouts import Layout
+lazy from qrscale.models.sparse import solve_layout
 
 
-def solve_sample(sample: Sample | Stream, tau: np.ndarray, options: Options) -> Solution:
-    if isinstance(sample, Sample):
-        return solve_quantiles(sample.X, sample.y, sample.weights, tau, options)
-    solver = solver_for_sample(options, len(tau), sample)
-    rows = Streamed(sample)
-    if sample.sharded:
-        rows = Sharded(sample)
+def solve_sample(
+    sample: Sample | Stream, tau: np.ndarray, options: Options, penalty: np.ndarray | None = None
+) -> Solution:
+    """The coefficients of the sample's factors come before those of X."""
+    if isinstance(sample, Stream):
+        return _solve_stream(sample, tau, options)
+    X, y, weights = sample.X, sample.y, sample.weights
+    if sample.factors and penalty is None:
+        w, layout = None if weights is None else weights[None], Layout.of(X, sample.factors)
+        return solve_layout(layout, y[None], w, Members.at(tau), options)
+    if sample.factors and penalty is not None:
+        X = side_by_side(dummies(sample.factors), on_host(X))
+        penalty = np.pad(penalty, (X.shape[1] - len(penalty), 0))
+    return solve_quantiles(X, y, weights, tau, options, penalty)
+
+
+def without_effects(solution: Solution, columns: int) -> tuple[Solution, np.ndarray]:
+    """The solution in the columns of X, and the factors' coefficients."""
+    effects, coef = np.split(solution.coef, [solution.coef.shape[1] - columns], axis=1)
+    unique = solution.unique & ~np.isnan(coef).any(axis=1)
+    return solution._replace(coef=coef.copy(), unique=unique), effects
+
+
+def _solve_stream(stream: Stream, tau: np.ndarray, options: Options) -> Solution:
+    solver = solver_for_sample(options, len(tau), stream)
+    rows = Streamed(stream)
+    if stream.sharded:
+        rows = Sharded(stream)
     with solver.backend.scope():
         return solve_rows(rows, Members.at(tau), solver, options.tol, options.preprocess)
 
@@ -41,7 +67,7 @@ def solve_quantiles(
     rows, columns = X.shape
     if is_wide(rows, penalty, options):  # no more coefficients leave 0 than there are rows
         columns = min(columns, rows + LEAST_COLUMNS)
-    solver = solver_for(options, len(tau), rows, columns)
+    solver = None if is_sparse(X) else solver_for(options, len(tau), rows, columns)
     if penalty is None or penalty.ndim == 1:
         members = Members.at(tau)
         return solve_design(X, y[None], weights, members, solver, options, penalty)
@@ -62,30 +88,32 @@ def solve_design(
     y: np.ndarray,
     weights: np.ndarray | None,
     members: Members,
-    solver: Solver,
+    solver: Solver | None,
     options: Options,
     penalty: np.ndarray | None,
 ) -> Solution:
     """Fit members whose variants are the responses y (R, n) or else the penalties (R, p)."""
     if weights is not None and not weights.all():
-        X, live = np.asarray(X), weights > 0
-        require_usable(X[~live])
+        X, live = on_host(X), weights > 0
+        if not is_sparse(X):
+            require_usable(X[~live])
         X, y, weights = X[live], y[:, live], weights[live]
     w = None if weights is None else weights[None]
     if penalty is None or not penalty.any():
         return _solve_rows(X, y, w, members, solver, options)
-    X, penalty = np.asarray(X), np.atleast_2d(penalty)
-    every = np.ones(len(X)) if weights is None else weights
-    if is_wide(len(X), penalty, options):
+    X, penalty, (n, p) = on_host(X), np.atleast_2d(penalty), X.shape
+    every = np.ones(n) if weights is None else weights
+    if is_wide(n, penalty, options) and not (is_sparse(X) and n * p > SMALL_DESIGN):
+        solver = solver or solver_for(options, len(members.tau), n, min(p, n + LEAST_COLUMNS))
         with solver.backend.scope():
-            return solve_wide(X, y, every, penalty, members, solver)
+            return solve_wide(as_dense(X), y, every, penalty, members, solver)
     with np.errstate(all="ignore"):  # the table will name what is wrong with X
         scales = lasso.column_scales(X)
-        rows = lasso.penalty_rows(scales, penalty)
         row_weights = lasso.penalty_weights(scales, penalty, X, every)
-    w = np.hstack([np.broadcast_to(every, (len(penalty), len(X))), row_weights])
-    y = np.pad(y, [(0, 0), (0, len(rows))])
-    solution = _solve_rows(np.concatenate([X, rows]), y, w, members, solver, options)
+        X = lasso.with_penalty_rows(X, every, scales, penalty)
+    w = np.hstack([np.broadcast_to(every, (len(penalty), n)), row_weights])
+    y = np.pad(y, [(0, 0), (0, X.shape[0] - n)])
+    solution = _solve_rows(X, y, w, members, solver, options)
     penalties = of_members(penalty, members.variant)
     return solution._replace(coef=lasso.with_true_zeros(solution.coef, scales, penalties))
 
@@ -95,8 +123,20 @@ def _solve_rows(
     y: np.ndarray,
     w: np.ndarray | None,
     members: Members,
-    solver: Solver,
+    solver: Solver | None,
     options: Options,
 ) -> Solution:
-    with solver.backend.scope():
-        return solve_rows(Dense(X, y, w), members, solver, options.tol, options.preprocess)
+    def solve_dense(X: Array, members: Members) -> Solution:
+        own = solver or solver_for(options, len(members.tau), *X.shape)
+        with own.backend.scope():
+            return solve_rows(Dense(X, y, w), members, own, options.tol, options.preprocess)
+
+    best = as_best_solved(X) if options.preprocess or is_sparse(X) else X
+    if not is_sparse(best) or (not best.nnz and not is_sparse(X)):
+        return solve_dense(best if is_sparse(X) else X, members)
+    solution = solve_layout(Layout.of(best), y, w, members, options)
+    solution = solution._replace(unique=solution.unique & ~np.isnan(solution.coef).any(axis=1))
+    # Only dense columns can be told from collinear ones down to rounding.
+    if solution.exact.all() or (is_sparse(X) and X.shape[0] * X.shape[1] > SMALL_DESIGN):
+        return solution
+    return solve_dense(as_dense(X), members)

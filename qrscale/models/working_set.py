@@ -96,7 +96,7 @@ class Lasso:
         """The problem with the other columns held at 0, and which of its own are not collinear."""
         X, scales, penalty = self.X[:, chosen], self.scales[chosen], self.penalty[None, chosen]
         w = np.append(self.w, lasso.penalty_weights(scales, penalty, X, self.w))
-        X = np.concatenate([X, lasso.penalty_rows(scales, penalty)])
+        X = lasso.with_penalty_rows(X, self.w, scales, penalty)
         y = np.pad(self.y, (0, len(X) - len(self.y)))
         kept, whitener = whiten(X)
         return Task(X[None], y[None], w[None], self.tau, whitener[None]), kept

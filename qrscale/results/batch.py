@@ -12,6 +12,7 @@ from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.options import require_choice
 from qrscale.inputs.sample import Sample
 from qrscale.inputs.source import UNSEEN
+from qrscale.inputs.sparsity import is_sparse
 from qrscale.inputs.values import require_finite, to_float
 from qrscale.models import Solution
 from qrscale.results import tables
@@ -63,8 +64,12 @@ class Batch(Result):
 
     def predict(self, new: Any, rearrange: bool = False, *, unseen: str = "raise") -> np.ndarray:
         """Every member's quantiles, (B, rows, k), for new data that all share."""
-        X = self.design(new, unseen=unseen)
-        values = X @ self._coef_or_zero().mT
+        if is_sparse(new):
+            X = self.source.design(new, self.names, unseen, sparse=True)
+            values = np.array([X @ coef.T for coef in self._coef_or_zero()])
+        else:
+            X = self.design(new, unseen=unseen)
+            values = X @ self._coef_or_zero().mT
         undetermined = np.zeros(values.shape[:2], bool)
         for i in np.flatnonzero(self._doubtful({})).tolist():
             undetermined[i] = self._fit_at(i)._undetermined(X[i] if X.ndim == 3 else X, {})
@@ -197,6 +202,14 @@ class Stack(Batch):
         }
 
 
+def rows_by_group(groups: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """The `wanted` (B,) groups that have rows, with those. A row of no group has -1."""
+    rows = np.flatnonzero(wanted[groups] & (groups >= 0))
+    rows = rows[groups[rows].argsort()]
+    shares = filter(len, np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1))
+    return ((groups[own[0]], own) for own in shares)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Groups(Batch):
     """The groups of a frame, from `rq(..., by=)`. The sample's rows are sorted by group."""
@@ -232,18 +245,8 @@ class Groups(Batch):
         )
         if unseen == "raise" and len(strangers := own.keys[places < 0]):
             raise ValueError(f"new has groups that were not fitted: {listing(list(strangers))}")
-        assert self.source.model is not None
-        X, groups = (
-            self.source.model.design(table, unseen, own.codes),
-            np.append(places, -1)[own.codes],
-        )
-        values = self._each_by_its_own(X, groups)
-        undetermined, codes = np.zeros(len(X), bool), self._level_codes(table, own.codes)
-        lacking = np.flatnonzero(self._doubtful(codes)[groups] & (groups >= 0))
-        lacking = lacking[groups[lacking].argsort()]
-        for rows in filter(len, np.split(lacking, np.flatnonzero(np.diff(groups[lacking])) + 1)):
-            theirs = {name: levels[rows] for name, levels in codes.items()}
-            undetermined[rows] = self._fit_at(groups[rows[0]])._undetermined(X[rows], theirs)
+        groups = np.append(places, -1)[own.codes]
+        values, undetermined = self._quantiles(table, unseen, own.codes, groups)
         if unseen != "nan" and undetermined.any():
             warn_of_undetermined(self._named(np.unique(groups[undetermined])))
         values[(groups < 0) | undetermined] = np.nan
@@ -253,6 +256,18 @@ class Groups(Batch):
         """`Fit.distribution` of each row of new data, by the fit of its own group."""
         values = self.predict(new, by=by, unseen=unseen).reshape(-1, self.tau.size)
         return self._distribution(values, index_of(new), unseen)
+
+    def _quantiles(
+        self, table: Any, unseen: str, own: np.ndarray, groups: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`Fit._quantiles` of rows in groups of their `own`, which are these fitted `groups`."""
+        assert self.source.model is not None
+        X, codes = self.source.model.design(table, unseen, own), self._level_codes(table, own)
+        undetermined = np.zeros(len(X), bool)
+        for group, rows in rows_by_group(groups, self._doubtful(codes)):
+            theirs = {name: levels[rows] for name, levels in codes.items()}
+            undetermined[rows] = self._fit_at(group)._undetermined(X[rows], theirs)
+        return self._each_by_its_own(X, groups), undetermined
 
     def _key_frame(self) -> pd.DataFrame:
         return self.keys.to_frame(index=False)
@@ -276,7 +291,7 @@ class Groups(Batch):
         source, rows = self.source, slice(*self.bounds[i : i + 2])
         assert source.rows is not None
         return {
-            "sample": self.sample.between(rows.start, rows.stop),
+            "sample": self.sample.take(rows),
             "source": replace(
                 source, rows=source.rows[rows], n_dropped=int(self.dropped[i]), gaps={}
             ),

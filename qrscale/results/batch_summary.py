@@ -15,7 +15,7 @@ from qrscale.inference.rows import Rows
 from qrscale.inference.sandwich import refit_for_sandwiches
 from qrscale.inputs.options import require_choice
 from qrscale.results.batch import Batch
-from qrscale.results.checks import announce, rows_of
+from qrscale.results.checks import announce, rows_of, ways_of
 from qrscale.results.fit import Fit
 from qrscale.results.stored import Stored
 from qrscale.results.summary import summarize_quietly
@@ -53,7 +53,8 @@ def _refitted(batch: Batch, members: list[int], se: str | None, rule: str) -> di
         if held >= REFITTED_NUMBERS:
             break
     short = [rows for _, rows in share.values() if rows and rows.length * rows.p < REFITTED_NUMBERS]
-    refit_for_sandwiches(short, se, rule)
+    if not batch.sample.factors:
+        refit_for_sandwiches(short, se, rule)
     return share
 
 
@@ -62,7 +63,9 @@ def of_each_member(
 ) -> dict[int, Any]:
     """`infer(position, **options)` for the members that allow it. The others are named."""
     if options.get("cluster") is not None:  # read once, not for each member
-        options["cluster"] = batch.source.labels(options["cluster"], "cluster")
+        ways = ways_of(batch, options["cluster"])
+        labels = [batch.source.labels(way, "cluster") for way in ways]
+        options["cluster"] = labels if len(labels) > 1 else labels[0]
     members = np.flatnonzero(~batch.empty).tolist()
     results, failures = {}, {}
     with serial_blas():  # once, and not for each pass of each member
@@ -110,7 +113,8 @@ class BatchSummary(ByMember):
 
     def __init__(self, batch: Batch, summaries: dict[int, Any]) -> None:
         super().__init__(batch, summaries)
-        self.coef = batch.coef
+        self.coef = batch.coef.copy()
+        self.coef[list(summaries)] = [summary.coef for summary in summaries.values()]
         self.se, self.statistic, self.pvalue, self.lower, self.upper = (
             self._stacked(attrgetter(name)) for name in STATISTICS
         )

@@ -10,13 +10,17 @@ import numpy as np
 
 from qrscale.backend.memory import require_memory
 from qrscale.inference.covariance import Covariance
+from qrscale.inference.estimate import Estimate
 from qrscale.inference.hessians import heaped_quantiles
 from qrscale.inference.resamples import Resamples, settled_seed
 from qrscale.inference.rows import Rows
 from qrscale.inference.schemes import Seed
 from qrscale.inference.support import Support, support_of
 from qrscale.inputs.options import require_choice
+from qrscale.inputs.sample import Sample
 from qrscale.inputs.sizes import lengths
+from qrscale.inputs.sparsity import is_sparse, on_host
+from qrscale.models.dummies import as_best_solved
 from qrscale.results import checks
 from qrscale.results.checks import at
 from qrscale.results.fit import Fit
@@ -26,10 +30,12 @@ lazy from qrscale.inference.mcmb import mcmb_draws
 lazy from qrscale.inference.onestep import onestep_draws
 lazy from qrscale.inference.resampling import resample
 lazy from qrscale.inference.singular import with_estimable
+lazy from qrscale.inference.sparse_draws import sparse_draws
 
 SCHEMES = ("weighted", "xy", "pwy", "mcmb", "wild", "onestep")
 APPROXIMATE = ("mcmb", "onestep")
-WITH_ROW_WEIGHTS = ("weighted", "xy", "onestep")
+REFITTED = ("weighted", "xy")  # on reweighted rows
+WITH_ROW_WEIGHTS = (*REFITTED, "onestep")
 # If more than this share of the draws repeat the estimate, the response has no density there.
 STUCK_SHARE = 0.5
 CHAIN_ROWS = 50  # per column: with 30, the chain's errors can be a fifth too large
@@ -164,12 +170,18 @@ def bootstrap_quietly(
         checks.refuse_unused("with scheme='mcmb', which assumes independent rows", cluster=cluster)
     size = 8 * draws * fit.solution.coef.size * RESULT_COPIES
     require_memory(size, f"a bootstrap of {draws:,} draws")
-    rows = checks.rows_of(fit)
-    clusters = checks.clusters_of(fit, rows, cluster)
+    if fit.sample.factors:
+        require_choice("scheme, with absorbed effects,", scheme, REFITTED)
+    if len(ways := checks.ways_of(fit, cluster)) > 1:
+        raise ValueError("the bootstrap draws clusters in one way; summary(cluster=...) takes two")
+    rows = checks.rows_of(fit, dense=scheme not in REFITTED)
+    clusters = checks.clusters_of(fit, rows, ways[0]) if ways else None
     codes, seed = None, settled_seed(fit.sample, seed)
     if clusters is not None:
         codes, seed = clusters.fitted, Seed.following(seed, clusters.labels)
-    coef = draw(rows, int(draws), scheme, codes, seed)
+    coef = draw(
+        fit.estimate if fit.sample.factors else rows.estimate, rows, int(draws), scheme, codes, seed
+    )
     deviations, support = coef - rows.coef, support_of(rows, clusters, "boot")
     notes = [
         *checks.support_caveats(rows, support),
@@ -187,18 +199,25 @@ def bootstrap_quietly(
         as_coef(fit, coef),
         None if clusters is None else len(clusters),
         support,
-        rows.n - rows.p,
+        checks.residual_df(fit, rows),
         tuple(notes),
         codes,
         seed,
     )
 
 
-def draw(rows: Rows, draws: int, scheme: str, codes: np.ndarray | None, seed: Any) -> np.ndarray:
+def draw(
+    estimate: Estimate, rows: Rows, draws: int, scheme: str, codes: np.ndarray | None, seed: Any
+) -> np.ndarray:
     if scheme == "mcmb":
         return mcmb_draws(rows, draws, seed)
     if scheme == "onestep":
         return onestep_draws(rows, draws, codes, seed)
+    if scheme in REFITTED and isinstance(sample := estimate.sample, Sample):
+        X = on_host(sample.X) if sample.factors else as_best_solved(sample.X)
+        if sample.factors or is_sparse(X):
+            return sparse_draws(estimate, X, draws, scheme, codes, seed)
+        rows = Rows(estimate.dense()) if is_sparse(sample.X) else rows
     coef, weights = resample(rows, draws, scheme, codes, seed)
     if scheme == "xy":
         coef = with_estimable(rows, coef, weights)

@@ -12,8 +12,9 @@ lazy import pandas as pd
 from qrscale.inference.clusters import Clusters
 from qrscale.inference.rows import Rows
 from qrscale.inference.support import THIN_TAIL, Support
+from qrscale.inputs.frames import column_names, is_frame, select
 from qrscale.inputs.messages import listing
-lazy from qrscale.results.fit import Fit
+lazy from qrscale.results.fit import Fit, Result
 
 FEW_CLUSTERS = 10
 
@@ -29,12 +30,16 @@ def refuse_unused(where: str, **options: Any) -> None:
         raise ValueError(f"{' and '.join(given)} cannot be used {where}")
 
 
-def rows_of(fit: Fit) -> Rows:
-    """The fit's rows, if there are enough of them for inference."""
-    rows = Rows(fit.estimate)
-    if rows.length <= rows.p:
+def rows_of(fit: Fit, dense: bool = False) -> Rows:
+    """The fit's rows, within the levels of any factors, if there are enough for inference."""
+    if fit.sample.factors and not dense:
+        fit.require_unchanged()
+        rows, rank = fit.panel.rows, fit.panel.rank
+    else:
+        rows, rank = Rows(fit.estimate.dense() if dense else fit.estimate), fit.rank
+    if rows.length <= rank:
         raise ValueError(
-            f"inference needs more rows than coefficients; got {rows.length} rows for {rows.p}"
+            f"inference needs more rows than coefficients; got {rows.length} rows for {rank}"
         )
     if (empty := rows.tail_rows < 1).any():
         raise ValueError(
@@ -44,15 +49,39 @@ def rows_of(fit: Fit) -> Rows:
     return rows
 
 
-def clusters_of(fit: Fit, rows: Rows, cluster: Any) -> Clusters | None:
-    """The clusters that have weight, in the order of their labels and not of the rows."""
-    if cluster is None:
-        return None
-    codes, labels = np.zeros(len(fit.sample.y), np.intp), fit.row_labels(cluster, "cluster")
+def residual_df(fit: Fit, rows: Rows) -> float:
+    return rows.n - (fit.panel.rank if fit.sample.factors else rows.p)
+
+
+def ways_of(fit: Result, cluster: Any) -> list[Any]:
+    """What `cluster` gives for each of up to two ways: a column's name, or labels."""
+    if is_frame(cluster):
+        cluster = [
+            column for _, column in select(cluster, column_names(cluster), "cluster").items()
+        ]
+    listed = isinstance(cluster, list | tuple) and len(cluster) != fit.source.n_rows
+    if not (listed and all(isinstance(way, str) or np.ndim(way) for way in cluster[:1])):
+        return [] if cluster is None else [cluster]
+    if len(cluster) not in (1, 2):
+        raise ValueError(
+            f"cluster takes one or two columns, or {fit.source.n_rows} labels; got {len(cluster)}"
+        )
+    return list(cluster)
+
+
+def ranks_of(fit: Fit, rows: Rows, value: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The codes of the labels of the rows that have weight, and those labels in order."""
+    labels = fit.row_labels(value, name)[rows.used]
     try:
-        codes[rows.used], distinct = pd.factorize(labels[rows.used], sort=True)
+        return pd.factorize(labels, sort=True)
     except TypeError:  # labels of kinds that have no order among them
-        codes[rows.used], distinct = pd.factorize(labels[rows.used].astype(str), sort=True)
+        return pd.factorize(labels.astype(str), sort=True)
+
+
+def clusters_of(fit: Fit, rows: Rows, cluster: Any) -> Clusters:
+    """The clusters that have weight, in the order of their labels and not of the rows."""
+    codes = np.zeros(len(fit.sample.y), np.intp)
+    codes[rows.used], distinct = ranks_of(fit, rows, cluster, "cluster")
     if len(distinct) < 2:
         raise ValueError("cluster must give at least two clusters; all rows are in one cluster")
     return Clusters(rows, distinct, codes)

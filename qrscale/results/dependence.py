@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qrscale.backend import Backend
-from qrscale.inputs.sample import Chunk, Sample, Stream
+from qrscale.inputs.sample import Chunk, Sample, Stream, with_columns
+from qrscale.inputs.sparsity import as_dense, is_sparse
+lazy from qrscale.models.layouts import Layout
 
 DEPARTURE = 1e-6  # from a dependence among columns, beside their sizes: more than rounding
 SPARE_ROWS = 1024  # of a sketch, beyond two for each column
@@ -23,15 +25,20 @@ class Dependence(NamedTuple):
     def breaks(self, X: np.ndarray) -> np.ndarray:
         """The rows whose prediction depends on a coefficient that the data left open."""
         zero = self.sizes == 0
-        scaled = X / np.where(zero, np.inf, self.sizes)
-        allowed = DEPARTURE * abs(scaled).max(axis=1, keepdims=True) + self.slack
+        scaled = X * (1 / np.where(zero, np.inf, self.sizes))
+        allowed = DEPARTURE * as_dense(abs(scaled).max(axis=1).reshape(-1, 1)) + self.slack
         departs = abs(scaled @ self.relations) > allowed
-        return departs.any(axis=1) | (abs(X[:, zero]) > 0).any(axis=1)
+        return departs.any(axis=1) | (abs(X) @ zero > 0)
 
 
-def dependence_of(sample: Sample | Stream, kept: np.ndarray) -> Dependence | None:
+def dependence_of(
+    sample: Sample | Stream, kept: np.ndarray, penalty: np.ndarray | None = None
+) -> Dependence | None:
+    """Among the columns of the sample's factors, and then of X."""
     if kept.all():
         return None
+    if isinstance(sample, Sample) and (sample.factors or is_sparse(sample.X)):
+        return _among_sparse(sample, penalty)
     if isinstance(sample, Stream):
         (rows,) = sample.fold(lambda at, chunk: (_sketch(chunk, at),), Backend(progress=False), "")
     else:
@@ -43,6 +50,21 @@ def dependence_of(sample: Sample | Stream, kept: np.ndarray) -> Dependence | Non
     relations[~kept] = np.eye(relations.shape[1])
     relations[kept] = -np.linalg.lstsq(scaled[:, kept], scaled[:, ~kept])[0]
     return Dependence(relations, np.linalg.norm(scaled @ relations, axis=0), sizes)
+
+
+def _among_sparse(sample: Sample, penalty: np.ndarray | None) -> Dependence:
+    """A few random relations stand for them all. A penalised column takes part in none."""
+    spared = np.ones(len(sample.names), bool) if penalty is None else penalty == 0
+    layout = Layout.of(with_columns(sample, spared).X, sample.factors)
+    layout = layout.rows(None if sample.weights is None else sample.weights > 0)
+    with Backend().scope():
+        free, sizes = layout.absorbed().random_free, layout.sizes
+    width = layout.sparse.shape[1]
+    left = layout.sparse @ free[:, :width].T + layout.dense @ free[:, width:].T
+    own = np.append(np.ones(len(sizes) - spared.sum(), bool), spared)
+    relations, every = np.zeros((len(own), len(free))), np.ones(len(own))
+    relations[own], every[own] = (layout.restored(free) * sizes).T, sizes
+    return Dependence(relations, 2 * abs(left).max(axis=0), every)
 
 
 def _live(X: np.ndarray, w: np.ndarray | None) -> np.ndarray:
@@ -72,11 +94,11 @@ def warn_of_undetermined(where: str = "the fitted rows", stacklevel: int = 3) ->
 
 
 def breaks(X: np.ndarray, dependence: Dependence | None) -> np.ndarray:
-    return np.zeros(len(X), bool) if dependence is None else dependence.breaks(X)
+    return np.zeros(X.shape[0], bool) if dependence is None else dependence.breaks(X)
 
 
 def determined(X: np.ndarray, broken: np.ndarray, unseen: str = "raise") -> np.ndarray:
-    """A design of new data with NaN in the rows that the fit cannot predict."""
+    """A design or predictions, with NaN in the rows that the fit cannot predict."""
     if not broken.any():
         return X
     if unseen != "nan":

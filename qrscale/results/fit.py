@@ -14,11 +14,13 @@ from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.options import Options, require_choice
 from qrscale.inputs.sample import Sample, Stream, with_columns
 from qrscale.inputs.source import UNSEEN, Source
+from qrscale.inputs.sparsity import on_host
 from qrscale.models import Solution
 from qrscale.results import tables
 from qrscale.results.dependence import Dependence, breaks, dependence_of, determined
 from qrscale.results.stored import Stored
 from qrscale.results.top_coding import top_coding_caveats
+lazy from qrscale.inference.panel import Panel
 lazy from qrscale.results.bootstrap import Bootstrap, bootstrap
 lazy from qrscale.results.distribution import Distribution
 lazy from qrscale.results.hypotheses import FTest, test_equal_slopes, test_nested, test_restriction
@@ -39,6 +41,14 @@ def rearranged(predictions: np.ndarray, tau: np.ndarray) -> np.ndarray:
     """Predictions (..., k) sorted to rise with tau, whatever its order and repeats."""
     _, distinct, back = np.unique(tau, return_index=True, return_inverse=True)
     return np.sort(predictions[..., distinct], axis=-1)[..., back]
+
+
+def absorbed_facts(sample: Sample | Stream) -> list[str]:
+    """For a heading."""
+    return [
+        f"absorbed {' and '.join(factor.names)} ({counted(len(factor.levels), 'level')})"
+        for factor in sample.factors
+    ]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -208,6 +218,7 @@ class Result(Stored):
             counted(len(self.names), "coefficient"),
             counted(self.tau.size, "quantile"),
         ]
+        facts += absorbed_facts(self.sample)
         if self.sample.weighted:
             facts.append(f"{self.sample.weight_type} weights")
         if self.penalty is not None:
@@ -240,7 +251,7 @@ class Fit(Result):
             return None
         if isinstance(self.sample, Sample):
             self.require_unchanged()
-        return dependence_of(self.sample, self.kept)
+        return dependence_of(self.sample, self.kept, self.penalty)
 
     @cached_property
     def _sandwiches(self) -> dict[Any, Any]:
@@ -252,9 +263,7 @@ class Fit(Result):
 
         A level that the fit never saw is an error, or with `unseen="nan"` gives NaN.
         """
-        X = self.design(new, unseen=unseen)
-        X = determined(X, self._undetermined(X, self._level_codes(new)), unseen)
-        return self._predictions(X @ self._coef_or_zero().T, rearrange)
+        return self._predictions(determined(*self._quantiles(new, unseen), unseen), rearrange)
 
     @property
     def fitted(self) -> Any:
@@ -277,9 +286,21 @@ class Fit(Result):
             raise ValueError("there is no inference for a fit with a penalty, which biases it")
         self.require_unchanged()
         if not (kept := self.kept).any():
-            raise ValueError("there is no inference for a fit whose columns are all zero")
+            raise ValueError(
+                "there is no inference for a fit whose columns are all zero or absorbed"
+            )
         sample = with_columns(self.sample, kept)
         return Estimate(sample, self.tau.reshape(-1), self.solution.coef[:, kept], self.options)
+
+    @cached_property
+    def panel(self) -> Panel:
+        """What it starts from if effects are absorbed."""
+        return Panel(self.estimate)
+
+    @property
+    def effects(self) -> dict[str, Any]:
+        """Those of each absorbed factor."""
+        return {}
 
     def row_labels(self, value: Any, name: str) -> np.ndarray:
         """A column name, or one label for each row of the data, as one for each fitted row."""
@@ -289,7 +310,7 @@ class Fit(Result):
         """Standard errors, intervals and p-values.
 
         `se` is "nid", "iid", "ker", "rank" or "boot". The options are `cluster`, `level`,
-        `bandwidth`, and for the bootstrap `draws`, `scheme` and `seed`.
+        `bandwidth`, `jackknife`, and for the bootstrap `draws`, `scheme` and `seed`.
         """
         return summarize(self, se, **options)
 
@@ -330,9 +351,8 @@ class Fit(Result):
 
         A row that has no prediction is an error, or with `unseen="nan"` is NaN throughout.
         """
-        X = self.design(new, unseen=unseen)
-        X = determined(X, self._undetermined(X, self._level_codes(new)), "nan")
-        return self._distribution(X @ self._coef_or_zero().T, index_of(new), unseen)
+        values = determined(*self._quantiles(new, unseen), "nan")
+        return self._distribution(values, index_of(new), unseen)
 
     def plot(self, columns: Any = None, **options: Any) -> Any:
         """Draw each coefficient across tau. Takes the options of `summary`."""
@@ -345,14 +365,25 @@ class Fit(Result):
     def caveats(self) -> Iterator[str]:
         yield from super().caveats()
         if not (kept := self.kept).all():
-            names = [self.names[j] for j in np.flatnonzero(~kept)]
-            yield f"dropped as collinear, with NaN coefficients: {listing(names)}"
+            yield self._collinear_caveat([self.names[j] for j in np.flatnonzero(~kept)])
         if (unsolved := self._unsolved()).any():
             yield self._unsolved_caveat(unsolved)
 
     def _table(self) -> tables.Table:
         heading, columns = self._heading("Quantile regression"), tables.tau_labels(self.tau)
         return tables.of_coefficients(heading, self.names, columns, self.solution.coef.T)
+
+    def _collinear_caveat(self, names: list[str]) -> str:
+        return f"dropped as collinear, with NaN coefficients: {listing(names)}"
+
+    def _quantiles(self, new: Any, unseen: str) -> tuple[np.ndarray, np.ndarray]:
+        """(rows, k) of new data, and the rows that the fit leaves undetermined."""
+        X = self.source.design(new, self.names, unseen, sparse=True)
+        return X @ self._coef_or_zero().T, self._undetermined(X, self._level_codes(new))
+
+    def _whole_design(self) -> Any:
+        """Of the fitted rows, with a column for each of `_coef_or_zero`."""
+        return on_host(self.sample.X)
 
     def _undetermined(self, X: np.ndarray, codes: dict[str, np.ndarray]) -> np.ndarray:
         """Which rows, of this design and these levels, the fitted rows cannot predict."""
@@ -364,7 +395,7 @@ class Fit(Result):
         return broken | source.model.in_empty_cells(codes, fitted)
 
     def _fitted(self) -> np.ndarray:
-        X, weights = np.asarray(self.sample.X), self.sample.weights
+        X, weights = self._whole_design(), self.sample.weights
         fitted = X @ self._coef_or_zero().T
         if weights is not None and not weights.all():
             idle, source = np.flatnonzero(weights == 0), self.source

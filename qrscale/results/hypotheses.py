@@ -17,9 +17,9 @@ from qrscale.backend.primitives import powers_of_two
 from qrscale.inference.contrasts import respelt, slopes_of
 from qrscale.inference.covariance import chi_square
 from qrscale.inference.estimate import Estimate
-from qrscale.inference.rows import Rows
 from qrscale.inputs.messages import listing
 from qrscale.inputs.options import require_choice
+from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.values import to_float
 from qrscale.results import checks, tables
 from qrscale.results.fit import Fit
@@ -87,7 +87,7 @@ def test_restriction(fit: Fit, restriction: Any, **options: Any) -> FTest:
         return wald_at_each_quantile(summary, hypothesis, contrasts, values)
     involved = contrasts.any(axis=0)  # the others may be NaN
     root = summary.covariance.joint_root().reshape(len(involved), -1)
-    distance = contrasts @ kept_coef(fit).ravel() - values
+    distance = contrasts @ summary.kept_coef.ravel() - values
     square = chi_square(distance, contrasts[:, involved] @ root[involved])
     parts = contrasts.reshape(len(matrix), summary.tau.size, -1)
     df = summary.support.joint_df(np.concatenate(parts))[parts.any(axis=(0, 2))].min()
@@ -101,14 +101,13 @@ def test_equal_slopes(fit: Fit, *, joint: bool = True, **options: Any) -> FTest:
         raise ValueError(
             "a test of equal slopes needs a fit at two or more quantiles, all distinct"
         )
-    rows = Rows(fit.estimate)
-    slopes, names = slopes_of(rows)
+    slopes, names = slopes_of(checks.rows_of(fit))
     if not names:
         raise ValueError("a test of equal slopes needs a column that is not constant")
     summary = summary_for_test(fit, options)
 
     def square(contrasts: np.ndarray) -> float:
-        steps = np.diff(rows.coef @ contrasts.T, axis=0).ravel()
+        steps = np.diff(summary.kept_coef @ contrasts.T, axis=0).ravel()
         root = summary.covariance.of(contrasts).joint_root()
         return chi_square(steps, np.diff(root, axis=0).reshape(len(steps), -1))
 
@@ -155,7 +154,7 @@ def by_rank_scores(
     checks.refuse_unused("with method='rank'", **options)
     require_choice("score", score, SCORES)
     require_choice("iid", iid, (True, False))
-    rows = checks.rows_of(fit)
+    rows = checks.rows_of(fit, dense=True)
     statistic, df1, df2 = rank_test(estimate, dropped, score, iid)
     notes = [*checks.design_caveats(rows, None), *(checks.iid_caveats(rows) if iid else ())]
     shape, labels = (fit.tau.shape, {"tau": rows.tau.tolist()}) if score == "tau" else ((), {})
@@ -171,10 +170,6 @@ def summary_for_test(fit: Fit, options: dict[str, Any]) -> Summary:
     return summarize(fit, **options)
 
 
-def kept_coef(fit: Fit) -> np.ndarray:
-    return fit.solution.coef[:, fit.kept]
-
-
 def stacked_df(summary: Summary, q: int) -> float:
     """quantreg's denominator for a test across quantiles: n·k - q."""
     stacked = (summary.residual_df + summary.fit.rank) * summary.tau.size - q
@@ -184,7 +179,7 @@ def stacked_df(summary: Summary, q: int) -> float:
 def wald_at_each_quantile(
     summary: Summary, hypothesis: str, contrasts: np.ndarray, values: np.ndarray
 ) -> FTest:
-    distances = kept_coef(summary.fit) @ contrasts.T - values
+    distances = summary.kept_coef @ contrasts.T - values
     squares = list(
         map(chi_square, distances, summary.covariance.of(contrasts).roots(), strict=True)
     )
@@ -237,11 +232,16 @@ def require_same_data(fit: Fit, smaller: Fit) -> None:
     same = {
         "quantiles": np.array_equal(fit.tau.reshape(-1), smaller.tau.reshape(-1)),
         "rows and response": np.array_equal(large.y, small.y),
+        "absorbed effects": _effects_of(large) == _effects_of(small),
         "weights": np.array_equal(large.weights, small.weights)  # type: ignore[arg-type]
         and large.weight_type == small.weight_type,
     }
     if different := [what for what, equal in same.items() if not equal]:
         raise ValueError(f"smaller must be fitted with the same {different[0]} as the larger fit")
+
+
+def _effects_of(sample: Sample | Stream) -> set[tuple[bytes, bytes]]:
+    return {(factor.codes.tobytes(), factor.slopes.tobytes()) for factor in sample.factors}
 
 
 def read_restriction(restriction: Any, fit: Fit) -> tuple[np.ndarray, np.ndarray]:

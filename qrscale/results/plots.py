@@ -10,8 +10,11 @@ from matplotlib.colors import LinearSegmentedColormap
 
 from qrscale.inputs.arrays import constant_columns
 from qrscale.inputs.messages import listing
+from qrscale.inputs.sample import Sample
 from qrscale.inputs.sizes import lengths
+from qrscale.inputs.sparsity import as_dense, on_host
 from qrscale.results.dependence import breaks, determined
+lazy from qrscale.inference.panel import within_levels
 lazy from qrscale.inputs.formula.arithmetic import instants, real
 lazy from qrscale.inputs.formula.variables import conformed
 lazy from qrscale.results.distribution import Distribution
@@ -189,11 +192,13 @@ def draw_band(
 
 def _least_squares(fit: Fit) -> np.ndarray:
     """(p,) by a running QR of blocks of rows, which never copies the design. NaN if not unique."""
-    X, y, weights, kept = np.asarray(fit.sample.X), fit.sample.y, fit.sample.weights, fit.kept
+    X, y, weights, kept = on_host(fit.sample.X), fit.sample.y, fit.sample.weights, fit.kept
+    if isinstance(fit.sample, Sample) and fit.sample.factors:
+        X = within_levels(fit.sample)[0]
     triangle = np.empty((0, fit.rank + 1))
     for start in range(0, len(y), BLOCK_ROWS):
         rows = slice(start, start + BLOCK_ROWS)
-        block = np.column_stack([X[rows][:, kept], y[rows]])
+        block = np.column_stack([as_dense(X[rows])[:, kept], y[rows]])
         if weights is not None:
             block *= np.sqrt(weights[rows, None])
         triangle = np.linalg.qr(np.vstack([triangle, block]), "r")
@@ -223,7 +228,7 @@ type Profile = tuple[str, np.ndarray, np.ndarray, np.ndarray, bool]
 
 
 def _along_column(fit: Fit, x: Any) -> Profile:
-    X = np.asarray(fit.sample.X)
+    X = as_dense(fit.sample.X)
     varying = [fit.names[j] for j in np.flatnonzero(~constant_columns(X))]
     (j,) = _positions(fit, [_chosen_or_only(x, varying)], "x")
     design = np.tile([_middle(column) for column in X.T], (2, 1))

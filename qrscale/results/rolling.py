@@ -105,7 +105,7 @@ class Rolling(Batch):
         return last, "last row of the window"
 
     def _sample_at(self, i: int) -> Sample:
-        return self.sample.between(self.starts[i], self.stops[i])
+        return self.sample.take(slice(self.starts[i], self.stops[i]))
 
     def _own_fields(self, i: int) -> dict[str, Any]:
         sample = self._sample_at(i)

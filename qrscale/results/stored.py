@@ -9,6 +9,8 @@ KIND = "qrscale record"  # the key that tells a record from any other dict
 # The kinds and their fields are the format. Raise VERSION, and convert in `restore`, to change it.
 CLASSES = {
     "fit": "results.fit.Fit",
+    "absorbed fit": "results.absorbed.AbsorbedFit",
+    "absorbed groups": "results.absorbed.AbsorbedGroups",
     "problems": "results.batch.Stack",
     "groups": "results.batch.Groups",
     "penalties": "results.batch.LassoPath",
@@ -29,6 +31,7 @@ CLASSES = {
     "solution": "models.Solution",
     "options": "inputs.options.Options",
     "sample": "inputs.sample.Sample",
+    "factor": "inputs.factors.Factor",
     "stream": "inputs.sample.Stream",
     "rows": "inputs.sample.Chunk",
     "source": "inputs.source.Source",

@@ -1,9 +1,7 @@
 """Standard errors, intervals and bands of a fit."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +9,9 @@ lazy import pandas as pd
 lazy from scipy.special import ndtr, stdtr, stdtrit
 
 from qrscale.backend.blas import serial_blas
-from qrscale.inference.clusters import Clusters
 from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import BANDWIDTHS
 from qrscale.inference.rows import Rows, chunks
-from qrscale.inference.sandwich import Sandwich, sandwich
 from qrscale.inference.support import Support, support_of
 from qrscale.inputs.messages import counted
 from qrscale.inputs.options import ON_HOST, require_choice
@@ -23,14 +19,15 @@ from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.sizes import lengths
 from qrscale.models import solve_sample
 from qrscale.results import checks, tables
-from qrscale.results.checks import at
-from qrscale.results.fit import Fit
+from qrscale.results.fit import Fit, absorbed_facts
+from qrscale.results.sandwiches import errors_of
 from qrscale.results.stored import Stored, reduced
 lazy from qrscale.inference.rank import rank_intervals
 lazy from qrscale.results.bootstrap import bootstrap_quietly
 
 METHODS = (None, "nid", "iid", "ker", "rank", "boot")
 DEFAULT = "guarded nid"
+WITHIN = "within kernel"  # the default beside absorbed effects
 LOSS_ROUNDING = 1e-12  # by which two long sums of the same losses may differ
 
 
@@ -66,12 +63,20 @@ class Summary(Stored):
     residual_df: float
     notes: tuple[str, ...]
     inverted: Interval | None = None  # rank intervals, which come without a covariance
+    shift: np.ndarray | None = None  # (k, rank) of the coefficients, by the jackknife
 
     _remembered = ("pseudo_r1",)
 
     @property
     def coef(self) -> np.ndarray:
-        return self.fit.coef
+        return (
+            self.fit.coef if self.shift is None else self.fit.coef + as_coef(self.fit, self.shift)
+        )
+
+    @property
+    def kept_coef(self) -> np.ndarray:
+        """(k, rank)"""
+        return self.coef.reshape(self.tau.size, -1)[:, self.fit.kept]
 
     @property
     def tau(self) -> np.ndarray:
@@ -180,7 +185,11 @@ class Summary(Stored):
 
         fit, share = self.fit, f"{100 * self.level:.10g}%"
         title = "Quantile regression" + (f": {fit.formula}" if fit.formula else "")
-        facts = [counted(fit.n_rows, "row"), f"inference: {self.method}"]
+        facts = [
+            counted(fit.n_rows, "row"),
+            *absorbed_facts(fit.sample),
+            f"inference: {self.method}",
+        ]
         if fit.sample.weighted:
             facts.insert(1, f"{fit.sample.weight_type} weights")
         notes = [f"Note: {note}" for note in (*fit.caveats(), *self.notes)]
@@ -227,6 +236,7 @@ def summarize_quietly(
     draws: int | None = None,
     scheme: str | None = None,
     seed: Any = None,
+    jackknife: Any = None,
 ) -> Summary:
     """`summarize`, for a caller that warns of the notes, and may have the fit's `rows`."""
     require_choice("se", se, METHODS)
@@ -240,32 +250,35 @@ def summarize_quietly(
         checks.refuse_unused(f"with se={se!r}", bandwidth=bandwidth)
     if se in ("rank", "iid"):
         checks.refuse_unused(f"with se={se!r}, which assumes independent rows", cluster=cluster)
+    jackknife = None if jackknife is False else jackknife
+    if fit.sample.factors:
+        require_choice("se, with absorbed effects,", se, (None, "ker", "nid", "boot"))
+    else:
+        checks.refuse_unused("without absorbed effects, as in 'y ~ x | firm'", jackknife=jackknife)
     if se == "boot":
+        checks.refuse_unused("with se='boot'", jackknife=jackknife)
         options = {"draws": draws, "scheme": scheme, "cluster": cluster, "seed": seed}
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         return bootstrap_quietly(fit, **given).summary(level)
-    rows = rows or checks.rows_of(fit)
     if se == "rank":
-        return by_rank_inversion(fit, rows, level, True if iid is None else iid)
-    clusters = checks.clusters_of(fit, rows, cluster)
-    key = se, bandwidth, clusters and blake2b(clusters.codes.tobytes()).digest()
-    if key not in fit._sandwiches:
-        fit._sandwiches[key] = by_sandwich(rows, se, bandwidth, clusters)
-    covariance, support, notes = fit._sandwiches[key]
-    method = (se or DEFAULT) + (f", {len(clusters):,} clusters" if clusters else "")
-    return Summary(fit, method, level, covariance, support, rows.n - rows.p, notes)
+        return by_rank_inversion(
+            fit, checks.rows_of(fit, dense=True), level, True if iid is None else iid
+        )
+    rows = rows or checks.rows_of(fit)
+    ways = [checks.clusters_of(fit, rows, way) for way in checks.ways_of(fit, cluster)]
+    periods = None if jackknife is None else _periods(fit, rows, jackknife)
+    covariance, support, notes, shift = errors_of(fit, rows, se, bandwidth, ways, periods)
+    method = se or (WITHIN if fit.sample.factors else DEFAULT)
+    method += ", " + " and ".join(f"{len(way):,}" for way in ways) + " clusters" if ways else ""
+    method += "" if shift is None else ", split-panel jackknife"
+    df = checks.residual_df(fit, rows)
+    return Summary(fit, method, level, covariance, support, df, notes, None, shift)
 
 
-def by_sandwich(
-    rows: Rows, se: str | None, bandwidth: str, clusters: Clusters | None
-) -> tuple[Covariance, Support, tuple[str, ...]]:
-    result, support = sandwich(rows, se, bandwidth, clusters), support_of(rows, clusters, se)
-    notes = (
-        *(checks.design_caveats(rows, clusters) if se else ()),
-        *checks.support_caveats(rows, support),
-        *sandwich_caveats(rows, se, result),
-    )
-    return result.covariance, support, notes
+def _periods(fit: Fit, rows: Rows, jackknife: Any) -> np.ndarray:
+    if jackknife is True:
+        return np.arange(rows.length)
+    return checks.ranks_of(fit, rows, jackknife, "jackknife")[0]
 
 
 def by_rank_inversion(fit: Fit, rows: Rows, level: float, iid: bool) -> Summary:
@@ -276,25 +289,6 @@ def by_rank_inversion(fit: Fit, rows: Rows, level: float, iid: bool) -> Summary:
     method = "rank inversion" + ("" if iid else ", not iid")
     support = support_of(rows, None, "rank")
     return Summary(fit, method, level, missing, support, rows.n - rows.p, notes, limits)
-
-
-def sandwich_caveats(rows: Rows, se: str | None, result: Sandwich) -> Iterator[str]:
-    if se == "iid":
-        yield from checks.iid_caveats(rows)
-    missing = np.isnan(result.covariance.se).any(axis=1)
-    if missing.any():
-        yield (
-            f"standard errors are NaN {at(rows.tau, missing)}: the response shows too little "
-            "spread there to estimate its density, a column has too few rows, "
-            "or the fits at neighbouring quantiles could not be proven"
-        )
-    if (heaped := result.heaped & ~missing).any():
-        advice = (
-            "cannot be trusted"
-            if se
-            else "come from a wide kernel, and can fail near the edge of the heap"
-        )
-        yield checks.heap_caveat(rows, heaped, advice)
 
 
 def predict_interval(fit: Fit, X: np.ndarray, *, level: float = 0.95, **options: Any) -> Interval:

@@ -1,142 +1,190 @@
-"""Screening a design with a large category, of which a sample would miss too many levels.
+"""Screening a design with sparse columns, of which a sample would miss too many.
 
-With the category absorbed, the interior point is cheap on all rows. It ends so near the solution
-that the band needs little more than the rows which hold the plane.
+With those eliminated, a few steps of the interior point are cheap on all rows, and show which rows
+are in doubt. On the last band it runs until the vertex stands out, since pivots are dear.
 """
 
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from qrscale.backend import Backend
+from qrscale.backend import Array, Backend
 from qrscale.backend.loops import joined
-from qrscale.backend.primitives import EPS, TINY
-from qrscale.design.category import Absorbed, Category, find_category
-from qrscale.design.dense import Dense
-from qrscale.design.levels import LevelProgramme
-from qrscale.design.whitening import Whitening, whiten
+from qrscale.backend.primitives import EPS, GOLDEN, apply
+from qrscale.design.absorption import Absorption
+from qrscale.design.columns import Slots
+from qrscale.design.programme import Guess, Programme, total
+from qrscale.design.sparse import SparseProgramme
 from qrscale.ipm import interior_point
-from qrscale.screening.direct import Solution, Task, relative_gap, unproven
-from qrscale.screening.plan import WIDENING, WIDEST, Members
-from qrscale.screening.sides import Coordinates
-from qrscale.screening.solver import Solver, numpy_seconds, of_members
-from qrscale.simplex.finish import TIE_ROUNDINGS
+from qrscale.screening.direct import METHODS, Solution, guess_of, relative_gap, unproven
+from qrscale.screening.plan import WIDEST, Members
+from qrscale.screening.solver import Solver, of_members
+from qrscale.simplex.finish import TIE_ROUNDINGS, Frames, Proof, finish
+from qrscale.simplex.sparse_crossover import nearest_sparse_vertex
 
-# A row's grip is its dual's room over its residual: huge on the plane, and tiny off it.
-ON_PLANE = 1e3
-IN_DOUBT = 10.0
-# The rows' leverages under their grips sum to the rank. The band has a row for each such share.
-FIRST_SHARE = 1 / 4
-NOTABLE = 0.15  # of that share: a row with so much is in the band in any case
-LOOSENING = 30  # of the greatest grip, so that a wider band reaches rows that are farther off
-HAIR = 0.08  # of a row, by which each level's plane is pressed down, to end on the lowest optimum
-ATTEMPTS = 8  # heaps of tied rows take up to about five
-PIVOTED_ROWS = 3  # per column: a band with no more holds no heap, and a few pivots finish it
-# Fitted to timings with 20 to 400 levels.
-FIXED_SECONDS = 3e-3
-SECONDS_PER_NUMBER = 1.5e-7  # of the other columns
-DENSE_ROWS = 200  # per column: screening dummies takes as long as solving so many
+LOOSE = 3e-3  # mu beside a typical loss, at which some nine rows in ten have taken their sides
+TIGHT = 1e-13  # and at which a million rows leave hardly a pivot to take
+DOUBT = 30.0  # times mu: a row that is farther from the plane keeps its side
+NOTABLE = 1e-3  # leverage: a row with more holds the plane, however far it is
+LEVERAGE_DRAWS = 6  # with so many, a row that holds it is missed less than once in ten million
+HAIR = 0.3  # rows, by which the quantile is lowered, to end on the lowest optimal plane
+FINER_HAIR = 0.01  # of that, for the criterion that breaks the remaining ties
+LEAST_SCREENED = 4000  # rows: on fewer, a step costs much the same as on none
+ROUNDS = 6  # in which strays join a band, before it is given up
+FEW_STRAYS = 20  # pivots take in so many sooner than another interior point
 
 
-def absorbing_pays(rows: int, columns: int, dummies: int) -> bool:
-    """Whether it is quicker than screening the dense design."""
-    absorbed = FIXED_SECONDS + SECONDS_PER_NUMBER * rows * (columns - dummies + 1)
-    dense = numpy_seconds(min(rows, DENSE_ROWS * columns), columns)
-    return absorbed + numpy_seconds(PIVOTED_ROWS * columns, columns) < dense
+class Band(NamedTuple):
+    """Rows in doubt around a plane. The others are held to their sides of it."""
 
-
-def large_category(rows: Any, backend: Backend) -> tuple[Whitening, Category] | None:
-    if not (isinstance(rows, Dense) and isinstance(rows.X, np.ndarray)):
-        return None
-    n, p = rows.shape
-    category = find_category(rows.X, backend, partial(absorbing_pays, n, p))
-    return category and (whiten(category.root(p), n), category)
+    rows: np.ndarray  # (m,)
+    coef: np.ndarray  # (1, p) whitened
+    dual: np.ndarray  # (1, n)
 
 
 def solve_absorbed(
-    rows: Dense, whitening: Whitening, category: Category, members: Members, solver: Solver
+    design: Absorption,
+    y: np.ndarray,
+    w: np.ndarray,
+    members: Members,
+    solver: Solver,
+    preprocess: bool,
 ) -> Solution:
-    """A member that is not proven on all rows comes back with an infinite gap."""
-    design = Absorbed(category, whitening.kept)
-    coordinates = Coordinates(whitening.whitener, design.column_sizes(), rows.mean_weight(), None)
+    """For responses (1 or R, n) and positive weights (1 or R, n)."""
+    if not design.sound:
+        return unproven(design.as_given(np.zeros((len(members.tau), design.white.shape[1]))))
 
     def solve(member: int) -> Solution:
-        return _solve_member(rows, coordinates, design, members.take([member]), solver)
+        own = members.take([member])
+        lp = SparseProgramme(
+            design.white, *(of_members(a, own.variant) for a in (y, w)), own.tau[:, None]
+        )
+        return Member(design, lp, solver).solve(preprocess)
 
-    return joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
-
-
-def _solve_member(
-    rows: Dense, coordinates: Coordinates, design: Absorbed, member: Members, solver: Solver
-) -> Solution:
-    order, whitener = design.category.rows, coordinates.whitener
-    w = np.ones((1, len(order))) if rows.w is None else rows.w
-    y, w = (of_members(part, member.variant)[:, order] for part in (rows.y, w))
-    lp = LevelProgramme(design.white, y, w, member.tau[:, None])
-    (low, high), (centre, dual, grip) = lp.dual_bounds(), _interior_solution(design, lp)
-    inside = _holding(design, grip, 0) | ((grip > IN_DOUBT) & (grip < ON_PLANE))
-    widenings, mean_row = 0, design.column_sums(w) @ whitener
-    for _ in range(ATTEMPTS):
-        held = dual * ~inside
-        terms = abs(held).sum(-1, keepdims=True) * coordinates.blur(closely=False)
-        outside = -design.column_sums(held) @ whitener, terms, mean_row
-        band = rows.X[order[inside]][None], y[:, inside], w[:, inside]
-        task = Task(*band, member.tau, whitener[None], centre, None, *outside)
-        pivots = solver.method == "auto" and inside.sum() <= PIVOTED_ROWS * whitener.shape[1]
-        finisher = replace(solver, method="simplex") if pivots else solver
-        inner = finisher.solve(partial(_filled, task), inside.sum()[None], len(whitener))
-        if not inner.unique[0] and coordinates.hides_slopes(terms):
-            break
-        resid = y - design.fitted(inner.coef)
-        at_its_side = dual == np.where(resid > 0, high, low)
-        terms = design.terms(inner.coef)  # a row's own round it, and the others' tilt the plane
-        tied = abs(resid) <= TIE_ROUNDINGS * EPS * (abs(y) + terms + terms.mean())
-        strays = ~(inside | at_its_side | tied)[0]
-        if inner.exact[0] and not strays.any():
-            losses = lp.losses(resid)
-            gap = inner.gap * inner.objective + (losses - dual * resid) @ ~inside
-            loss = losses.sum(-1)
-            return inner._replace(objective=loss, gap=relative_gap(gap, loss, inner.exact))
-        if 0 < strays.sum() <= inside.sum():
-            inside |= strays
-            continue
-        widenings += 1
-        inside |= _holding(design, grip, widenings)
-        if inside.mean() > WIDEST:
-            break
-    return unproven(centre)
+    solution = joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
+    return solution._replace(coef=design.as_given(solution.coef))
 
 
-def _filled(task: Task, _members: np.ndarray, size: int) -> Task:
-    return task.filled(size)
+class Member:
+    def __init__(self, design: Absorption, lp: Programme, solver: Solver) -> None:
+        self.design, self.lp, self.solver = design, lp, solver
+        self.mean_row = lp.columns.close_sums(lp.w[0])[None]
+        # Any fixed direction breaks the last ties, and this one moves each level by like amounts.
+        spread = 1 + np.arange(lp.columns.shape[1]) * GOLDEN % 1
+        self.criterion = spread * abs(lp.columns).sums(lp.w[0])[None]
+
+    def solve(self, preprocess: bool) -> Solution:
+        bands = [self._all_rows()]
+        while preprocess and len(bands[-1].rows) > max(
+            LEAST_SCREENED, 3 * self.lp.columns.shape[1]
+        ):
+            backend = self.solver.backend if len(bands) == 1 else Backend()
+            band = self._narrowed(bands[-1], backend)
+            if len(band.rows) > WIDEST * len(bands[-1].rows):
+                bands.append(band)
+                break
+            bands.append(band)
+        for band in reversed(bands):
+            if solution := self._proven(band):
+                return solution
+        return unproven(apply(self.design.whitener, bands[0].coef))
+
+    def _all_rows(self) -> Band:
+        """Around least squares, raised or lowered to where the quantile lies."""
+        lp, columns = self.lp, self.lp.columns
+
+        def least_squares(y: np.ndarray) -> np.ndarray:
+            effects = self.design.projection.gram.solve(columns.sparse.sums(y)[:, None])
+            return np.append(effects, y @ columns.dense / len(y))[None]
+
+        coef = least_squares(lp.y[0])
+        shift = np.quantile(lp.y - lp.fitted(coef), lp.tau.item())
+        coef += shift * least_squares(np.ones(lp.y.size))
+        return Band(np.arange(lp.y.size), coef, np.zeros(lp.y.shape))
+
+    def _programme(self, band: Band) -> Programme:
+        """Of the band, whose y is the residual."""
+        lp, rhs = self.lp, None
+        if len(band.rows) < lp.y.size:
+            held = band.dual[0].copy()
+            held[band.rows] = 0
+            rhs, columns = -lp.columns.close_sums(held)[None], lp.columns.take(band.rows)
+            lp = SparseProgramme(columns, lp.y[:, band.rows], lp.w[:, band.rows], lp.tau, rhs)
+        return lp._replace(y=lp.y - lp.fitted(band.coef))
+
+    def _narrowed(self, band: Band, backend: Backend) -> Band:
+        lp = self._programme(band)
+        lp = lp._replace(columns=lp.columns.quickest())
+        if not isinstance(lp.columns.sparse, Slots):
+            backend = Backend()
+        step, dual = backend.to_host(backend.run(_loosely, lp))
+        resid, (low, high) = lp.y - lp.fitted(step), lp.dual_bounds()
+        room = np.fmax(np.minimum(dual - low, high - dual), 0)
+        mu = np.median(room * abs(resid))
+        doubt = ~(abs(resid) * lp.typical(lp.w) > DOUBT * mu) | ~(_leverages(lp, room) < NOTABLE)
+        held = band.dual.copy()
+        held[:, band.rows] = np.where(resid > 0, high, low)
+        return Band(band.rows[doubt[0]], band.coef + step, held)
+
+    def _proven(self, band: Band) -> Solution | None:
+        whole, raw = self.lp, self.lp._replace(columns=self.design.raw)
+        afresh = True
+        for _ in range(ROUNDS):
+            lp = self._programme(band)
+            if afresh:
+                step, dual = self._guess(lp)
+                band = band._replace(coef=band.coef + step, dual=band.dual.copy())
+                band.dual[:, band.rows], lp = dual, lp._replace(y=lp.y - lp.fitted(step))
+            proof = self._finish(band, lp)
+            if not proof.exact.item():
+                return None
+            dual, resid = band.dual.copy(), whole.y - raw.fitted(proof.coef)
+            dual[:, band.rows], resid[:, band.rows] = proof.dual, proof.resid
+            losses = whole.losses(resid)
+            strays = np.setdiff1d(np.flatnonzero(dual * resid < 0), band.rows, assume_unique=True)
+            terms = abs(whole.y[0, strays]) + abs(raw.columns.take(strays)).times(
+                abs(proof.coef[0])
+            )
+            strays = strays[abs(resid[0, strays]) > TIE_ROUNDINGS * EPS * terms]
+            if not len(strays):
+                loss = total(losses)
+                gap = relative_gap(total(losses - dual * resid), loss, proof.exact)
+                return Solution(proof.coef, loss[0], gap[0], proof.exact[0], proof.unique[0])
+            band, afresh = (
+                band._replace(rows=np.union1d(band.rows, strays)),
+                len(strays) > FEW_STRAYS,
+            )
+        return None
+
+    def _guess(self, lp: Programme) -> Guess:
+        tail = min(lp.tau.item(), 1 - lp.tau.item())
+        hair = min(HAIR / self.lp.y.size, tail / 2) * (self.mean_row + FINER_HAIR * self.criterion)
+        lp = lp._replace(
+            columns=lp.columns.quickest(), rhs=hair if lp.rhs is None else lp.rhs + hair
+        )
+        method = self.solver.method
+        tightly = partial(interior_point, resolved=TIGHT)
+        step, dual = guess_of(lp, tightly if method in ("auto", "ipm") else METHODS[method], None)
+        return Guess(np.nan_to_num(step, posinf=0, neginf=0), dual)
+
+    def _finish(self, band: Band, white: Programme) -> Proof:
+        rows, design = band.rows, self.design
+        raw = white._replace(columns=design.raw.take(rows), y=self.lp.y[:, rows], rhs=None)
+        terms = total(abs(band.dual)) * (white.rhs is not None)
+        frames = Frames(raw, white, design.whitener, self.mean_row, terms, self.criterion[None])
+        guess = Guess(0 * band.coef, band.dual[:, rows])
+        return finish(frames, guess, None, nearest_sparse_vertex)
 
 
-def _holding(design: Absorbed, grip: np.ndarray, widenings: int) -> np.ndarray:
-    """The rows that hold the plane in every direction, with only a few of those that hold alike."""
-    greatest = IN_DOUBT / LOOSENING**widenings if widenings else ON_PLANE
-    shares = design.white.leverages(np.minimum(grip, greatest)) / FIRST_SHARE * WIDENING**widenings
-    return (shares > NOTABLE) | (np.diff(np.floor(shares.cumsum()), prepend=0) > 0)
+def _loosely(lp: Programme) -> Guess:
+    return guess_of(lp, partial(interior_point, resolved=LOOSE), None)
 
 
-def _interior_solution(design: Absorbed, lp: LevelProgramme) -> tuple[np.ndarray, ...]:
-    """The plane, the duals and the rows' grips (n,).
-
-    Rows on the plane keep duals between their bounds, so that a band needs only a few of a heap.
-    """
-    ones = np.ones_like(lp.y)
-    least_squares = lp.solver(ones)
-    start = least_squares(lp.column_sums(lp.y))
-    shift = np.quantile(lp.y - lp.fitted(start), lp.tau[0])
-    start += shift * least_squares(lp.column_sums(ones))
-    lp = lp._replace(y=lp.y - lp.fitted(start))
-    sizes = design.white.sizes
-    hair = HAIR * lp.tau * (1 - lp.tau) * lp.w / sizes.repeat(sizes)
-    step, dual = interior_point(lp._replace(rhs=lp.column_sums(hair)), None)
-    low, high = lp.dual_bounds()
-    resid = (lp.y - lp.fitted(step)) / lp.typical(lp.y)
-    room = np.fmax(np.minimum(dual - low, high - dual), 0) / (lp.w + TINY)
-    grip = (room + EPS) / (abs(resid) + EPS**0.5) * (lp.w > 0)
-    dual = np.where(grip >= ON_PLANE, dual.clip(low, high), np.where(resid > 0, high, low))
-    return design.raw_coef(start + step), dual, grip[0]
+def _leverages(lp: Programme, room: np.ndarray) -> Array:
+    """(1, m) about those of the rows in a step of the interior point, from random responses."""
+    room = room / lp.typical(lp.w) + EPS
+    solve, random = lp.solver(room * room), np.random.default_rng(0)
+    noises = (random.standard_normal(room.shape, np.float32) for _ in range(LEVERAGE_DRAWS))
+    squares = sum(lp.fitted(solve(lp.column_sums(room * noise))) ** 2 for noise in noises)
+    return squares * room * room / LEVERAGE_DRAWS

@@ -11,7 +11,7 @@ from qrscale.design.programme import Guess, Programme, total
 from qrscale.ipm import interior_point
 from qrscale.irls import reweighted_least_squares
 from qrscale.simplex.bound import proven_gap
-from qrscale.simplex.finish import Frames, Proof, finish
+from qrscale.simplex.finish import Frames, Proof, finish, sharpened
 from qrscale.smoothing import finite_smoothing
 
 # A method aims this far inside the tolerance, since the proof of its gap is not as tight as it is.
@@ -25,7 +25,8 @@ def no_guess(lp: Programme, tol: Array | None) -> Guess:
 
 
 # Each takes a whitened programme whose y is the residual at a fair start, and a relative tolerance.
-METHODS: dict[str, Callable[[Programme, Array | None], Guess]] = {
+type Method = Callable[[Programme, Array | None], Guess]
+METHODS: dict[str, Method] = {
     "ipm": interior_point,
     "smoothing": finite_smoothing,
     "irls": reweighted_least_squares,
@@ -77,7 +78,7 @@ def unproven(coef: np.ndarray) -> Solution:
 def approximate(task: Task, *, method: str) -> Guess:
     """The method's own answer, neither finished nor proven."""
     frames, start = _frames(task)
-    guess = _guess(frames.white, method, None if task.tol is None else task.tol[:, None])
+    guess = guess_of(frames.white, METHODS[method], None if task.tol is None else task.tol[:, None])
     return guess._replace(coef=start + apply(task.whitener, guess.coef))
 
 
@@ -89,10 +90,10 @@ def solve_with_dual(task: Task, *, method: str) -> tuple[Solution, Array]:
     frames, start = _frames(task)
     white, xp = frames.white, frames.white.xp
     if task.tol is None:
-        proof = finish(frames, _guess(white, method, None), None)
+        proof = finish(sharpened(frames), guess_of(white, METHODS[method], None), None)
     else:
         tol = task.tol[:, None]
-        guess = _guess(white, method, TOLERANCE_SHARE * tol)
+        guess = guess_of(white, METHODS[method], TOLERANCE_SHARE * tol)
         proof = _finish_within(frames, start, guess, tol, method in WITH_DUALS)
     loss, exact = total(white.losses(proof.resid)), proof.exact
     gap = relative_gap(proof.gap, loss, exact)
@@ -102,12 +103,12 @@ def solve_with_dual(task: Task, *, method: str) -> tuple[Solution, Array]:
     return Solution(coef, *(field[:, 0] for field in (loss, *flags))), proof.dual
 
 
-def _guess(white: Programme, method: str, tol: Array | None) -> Guess:
+def guess_of(white: Programme, method: Method, tol: Array | None) -> Guess:
     """A band has rows on both sides of its plane, whatever its quantile, as a median has."""
     if white.rhs is None:
-        return METHODS[method](white, tol)
+        return method(white, tol)
     centred, middle = white.at_the_median()
-    coef, dual = METHODS[method](centred, tol)
+    coef, dual = method(centred, tol)
     return Guess(coef, dual + middle)
 
 
@@ -121,7 +122,7 @@ def _finish_within(frames: Frames, start: Array, guess: Guess, tol: Array, has_d
     white, xp = frames.white, frames.white.xp
 
     def pivot_on() -> Proof:
-        proof = finish(frames, guess, tol)
+        proof = finish(sharpened(frames), guess, tol)
         gap = proven_gap(white, proof.resid, tol)[0]
         return proof._replace(gap=xp.where(proof.exact, proof.gap, gap))
 
@@ -144,7 +145,7 @@ def _frames(task: Task) -> tuple[Frames, Array]:
     if mean_row is None:
         mean_row = white.column_sums(white.w)
     white = white._replace(y=raw.y - raw.fitted(start))
-    return Frames(raw, white, task.whitener, mean_row, task.rhs_terms), start
+    return Frames(raw, white, task.whitener, mean_row, task.rhs_terms, task.whitener), start
 
 
 def _shifted_least_squares(white: Programme) -> Array:

@@ -9,7 +9,6 @@ import numpy as np
 from qrscale.backend.loops import store
 from qrscale.design.rank import whiten_rows
 from qrscale.design.whitening import Whitening
-from qrscale.screening.absorbed import large_category, solve_absorbed
 from qrscale.screening.attempt import Outcome, attempt
 from qrscale.screening.direct import Solution, unproven
 from qrscale.screening.plan import (
@@ -32,8 +31,6 @@ def solve_rows(
 ) -> Solution:
     """Solutions on a `Dense` or `Streamed` design. A collinear column gets NaN coefficients."""
     driver, (n, p), count = Driver(rows, members, solver, tol), rows.shape, len(members.tau)
-    if preprocess and members.rhs is None:
-        driver.absorb()
     if preprocess and worth_screening(n, p, count):
         driver.screen()
     driver.solve_whole()
@@ -53,11 +50,6 @@ class Driver:
         self.near = np.zeros(len(members.tau), bool)  # whether a failed member's plane is close
         self.whitening: Whitening | None = None  # once it has been found from all rows
         self.closely = False  # whether that showed nearly collinear columns
-
-    def absorb(self) -> None:
-        if found := large_category(self.rows, self.solver.backend):
-            self.whitening = found[0]
-            self.solution = solve_absorbed(self.rows, *found, self.members, self.solver)
 
     def screen(self) -> None:
         backend, waiting = self.solver.backend, self._failed(self.everyone)

@@ -11,10 +11,8 @@ from qrscale.backend import Array, Backend
 from qrscale.backend.loops import joined, store, taken
 from qrscale.backend.progress import with_progress
 from qrscale.design.block import Block
-from qrscale.design.category import Category
 from qrscale.design.dense import Dense
 from qrscale.design.rank import whiten_rows
-from qrscale.screening.absorbed import large_category
 from qrscale.screening.attempt import WIDEST_BAND, widen_bands
 from qrscale.screening.band import Inner, Start, solve_window
 from qrscale.screening.centre import Centre, rows_within, windows_around
@@ -69,9 +67,7 @@ class Neighbourhood:
         self.tau, self.coef = tau[:, None, None], coef
         self.plan = Plan.of(solver.method_for(n * n, p), n, p, 1)
         rows, size = design.placed(backend, len(tau)), min(self.plan.sample, n)
-        self.category: Category | None
-        whitening, self.category = large_category(design, backend) or (None, None)
-        nearness, survey = rows.run(backend, _surveyed, whitening and whitening.whitener, size=size)
+        nearness, survey = rows.run(backend, _surveyed, None, size=size)
         if not survey.trusted:
             whitening, closely = whiten_rows(design, backend)
             nearness, survey = rows.run(backend, _surveyed, whitening.whitener, size=size)
@@ -82,7 +78,7 @@ class Neighbourhood:
     @property
     def screens(self) -> bool:
         """The caller's sums over the rows outside are raw, which nearly collinear columns blur."""
-        return self.preprocess and not (self.plan.closely or self.category)
+        return self.preprocess and not self.plan.closely
 
     def as_fitted(self, t: int) -> Centre:
         return Centre(self.tau[[t]], Plane(self.coef[t], None), self.sample, self.coordinates)
@@ -151,7 +147,7 @@ class Neighbourhood:
     def _is_near(self, own: Neighbours) -> bool:
         """Variants that need every row of a long design are too far off to start at the centre."""
         whole, long = self._extent(own.window)
-        return self.preprocess and not (self.category or (whole and (own.centre.errors or long)))
+        return self.preprocess and not (whole and (own.centre.errors or long))
 
     def _plan(self, own: Neighbours, backend: Backend, usual: int) -> Plan:
         (m, p), n = own.window.X.shape, self.design.shape[0]

@@ -56,7 +56,7 @@ def _walk(lp: Programme, resid: Array, lengths: Array) -> tuple[Array, Array]:
         nearness = (near / (abs(walk.resid) + near)) ** 2
         closeness = xp.where(walk.outside > dependent, walk.outside, 0) * nearness
         row = argmax(closeness)
-        move = apply(walk.free, lp.rows(row)[:, 0])
+        move = apply(walk.free, lp.row(row))
         square, active = total(move * move), walk.active & (pick(closeness, row) > 0)
         # After a narrow angle, the running lengths can make a dependent row look independent.
         met = active & (square > pick(dependent, row))

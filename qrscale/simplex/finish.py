@@ -1,9 +1,10 @@
 """The exact finish: pivot to an optimal vertex and prove it on the data as given."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from qrscale.backend.loops import only_if, while_active
-from qrscale.backend.primitives import EPS, TINY, Array, added, apply, column_squares, invert, pick
+from qrscale.backend.primitives import EPS, TINY, Array, added, apply, column_squares, pick
 from qrscale.design.programme import Guess, Programme, largest, total
 from qrscale.design.whitening import whiten_closely
 from qrscale.simplex.bound import proven_gap
@@ -39,6 +40,7 @@ class Frames(NamedTuple):
     whitener: Array  # (1 or B, p, q): raw coef = whitener @ white coef
     mean_row: Array  # (1 or B, q) whitened, of all the problem's rows
     rhs_terms: Array  # as in `Box`
+    criteria: Array  # as in `Order`
 
 
 class Setting(NamedTuple):
@@ -75,19 +77,20 @@ class Proof(NamedTuple):
     unique: Array  # (B, 1)
 
 
-def finish(frames: Frames, guess: Guess, tol: Array | None) -> Proof:
+def finish(
+    frames: Frames, guess: Guess, tol: Array | None, crossover: Callable[..., Any] = nearest_vertex
+) -> Proof:
     """Pivot from a guess in rounds, until a fresh check finds nothing left to do.
 
     With `tol`, a member stops short of that once its gap is within it.
     """
     sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
-    frames = _sharpened(frames, sizes)
     white, xp = frames.white, frames.white.xp
     lengths = xp.sqrt(column_squares(white.columns))
-    order = Order(frames.mean_row, frames.whitener, white.tau > 0)
+    order = Order(frames.mean_row, frames.criteria, white.tau > 0)
     box = Box(*white.dual_bounds(), lengths, frames.rhs_terms, order)
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
-    basis, full_rank = nearest_vertex(white, resid, lengths)
+    basis, full_rank = crossover(white, resid, lengths)
     margin = AT_BOUND * white.w
     dual = xp.where(guess.dual > box.low + margin, guess.dual, box.low)
     dual = xp.where(dual < box.high - margin, dual, box.high)
@@ -113,10 +116,10 @@ def _is_balanced(white: Programme, checked: Checked, loss: Array) -> Array:
     return ((excess <= rounding) & harmless).all(-1, keepdims=True)
 
 
-def _sharpened(frames: Frames, sizes: Programme) -> Frames:
+def sharpened(frames: Frames) -> Frames:
     """Whitening rounds the rows of nearly collinear columns so much that it hides which depend."""
     raw, white, whitener = frames[:3]
-    blurred = EPS * apply(abs(whitener).mT, sizes.columns.mean(-1)).max() > LARGEST_BLUR
+    blurred = EPS * apply(abs(whitener).mT, abs(raw.columns).mean(-1)).max() > LARGEST_BLUR
     columns = only_if(raw.xp, blurred, lambda: whiten_closely(whitener, raw.columns), white.columns)
     return frames._replace(white=white._replace(columns=columns))
 
@@ -125,7 +128,7 @@ def _unchecked(frames: Frames, basis: Array, dual: Array) -> Checked:
     """With no prices to pivot on, so that its round is a check alone, which is compiled once."""
     xp, (count, rank) = frames.white.xp, basis.shape
     by_slot, by_row, no = xp.zeros(basis.shape), xp.zeros(dual.shape), xp.zeros((count, 1), bool)
-    vertex = Vertex(basis, xp.zeros((count, rank, rank)), dual, by_row)
+    vertex = Vertex(basis, xp.broadcast_to(0.0, (count, rank, rank)), dual, by_row)
     prices = Prices(by_slot, by_slot, by_slot, by_slot, by_slot > 0)
     coef, scale = xp.zeros((count, frames.whitener.shape[1])), xp.zeros((count, 1))
     return Checked(vertex, prices, coef, by_row, scale, by_row > 0, no, ~no, no, xp.asarray(-1))
@@ -146,7 +149,7 @@ def _round(setting: Setting, checked: Checked) -> Checked:
 def _check(setting: Setting, basis: Array, dual: Array, endless: Array, rounds: Array) -> Checked:
     (raw, white, whitener, *_), sizes, box, full_rank, tol = setting
     xp = raw.xp
-    inverse = invert(xp.where(full_rank[..., None], white.rows(basis), xp.eye(basis.shape[-1])))
+    inverse = white.inverse(basis, full_rank)
     rows, y = raw.rows(basis), pick(raw.y, basis)
     coef = apply(whitener, apply(inverse, y))
     for _ in range(2):  # refinement wins back what whitening and inverting rounded away

@@ -33,10 +33,10 @@ LEVEL = 1e-9  # the cosine under which an edge neither raises nor lowers a crite
 
 
 class Order(NamedTuple):
-    """Among optimal planes, the least mean fitted value comes first, then each coefficient."""
+    """Among optimal planes, the least mean fitted value comes first, then each criterion."""
 
     mean_row: Array  # (1 or B, p) whitened, of any length
-    whitener: Array  # (1 or B, raw p, p)
+    criteria: Array  # (1 or B, c, p) whitened
     heeded: Array  # (B, 1)
 
 
@@ -114,30 +114,30 @@ def price(lp: Programme, box: Box, vertex: Vertex) -> Prices:
 
 def _lowers(order: Order, inverse: Array, sense: Array) -> Array:
     """Which of the edges `sense` times the inverse's columns lower the first criterion moved."""
-    xp, edges = namespace(inverse), inverse * sense[:, None]
-    sizes = xp.sqrt((edges * edges).sum(-2, keepdims=True))
+    xp, sense = namespace(sense), sense[:, None]
+    sizes = xp.sqrt(column_squares(inverse))[:, None] * abs(sense)
 
     def slopes(criteria: Array) -> Array:
-        moves = criteria @ edges
+        moves = criteria @ inverse * sense
         return moves * (abs(moves) > LEVEL * xp.sqrt(total(criteria * criteria)) * sizes)
 
-    def by_coefficients() -> Array:
-        moves = slopes(order.whitener)
+    def by_criteria() -> Array:
+        moves = slopes(order.criteria)
         first = xp.take_along_axis(moves, (moves != 0).argmax(-2)[:, None], axis=-2)
         return xp.where(mean == 0, first, mean)
 
     mean = slopes(order.mean_row[:, None])
-    return only_if(xp, ((mean == 0) & (sizes > 0)).any(), by_coefficients, mean)[:, 0] < 0
+    return only_if(xp, ((mean == 0) & (sizes > 0)).any(), by_criteria, mean)[:, 0] < 0
 
 
 def exchange(lp: Programme, vertex: Vertex, leaving: Array, row: Array) -> tuple[Array, Array]:
     """The basis and its inverse once `row` (B, 1) takes the slot where `leaving` (B, p) is true."""
     xp, inverse = lp.xp, vertex.inverse
-    weights = apply(inverse.mT, lp.rows(row)[:, 0])
+    weights = apply(inverse.mT, lp.row(row))
     pivot = xp.where(leaving.any(-1, keepdims=True), total(weights * leaving), 1)
     edge = apply(inverse, leaving / pivot)
-    inverse = inverse - edge[:, :, None] * (weights - leaving)[:, None, :]
-    return xp.where(leaving, row, vertex.basis), inverse
+    basis = xp.where(leaving, row, vertex.basis)
+    return basis, lp.updated(inverse, edge, weights - leaving, basis)
 
 
 def long_step(lp: Programme, box: Box, far: Array, descent: Descent) -> Descent:

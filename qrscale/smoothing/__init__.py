@@ -5,10 +5,10 @@ same rows stay inside, the minimiser is linear in the threshold. From some posit
 they do, so extrapolating to 0 gives the exact solution.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qrscale.backend.loops import only_if, while_active
-from qrscale.backend.primitives import EPS, Array, gram_solver
+from qrscale.backend.primitives import EPS, Array
 from qrscale.design.programme import Guess, Programme, largest, total
 from qrscale.smoothing.line_search import step_length
 
@@ -50,8 +50,8 @@ def _step(lp: Programme, tol: Array | None, least_threshold: Array, state: State
     inside = lp.w * (score == resid)
     dual, held = lp.w * score, inside * score
     gradient, held_sums = lp.imbalance(dual), lp.column_sums(held)
-    gram = lp.gram(inside)
-    solve = gram_solver(gram, xp.sqrt(total(gradient**2)) / LONGEST_STEP + negligible)
+    ridged = lp.ridged(inside)
+    solve = ridged(xp.sqrt(total(gradient**2)) / LONGEST_STEP + negligible)
     newton, to_zero = solve(gradient), solve(held_sums)
 
     decrement, squares = total(gradient * newton), total(held * score) + negligible
@@ -67,7 +67,7 @@ def _step(lp: Programme, tol: Array | None, least_threshold: Array, state: State
     promising = off_plane + decrement <= NEARLY * squares
 
     def conclude() -> tuple[Guess, Array]:
-        move, exact_dual, exact = _finite_stop(lp, resid, score, inside, gram, negligible)
+        move, exact_dual, exact = _finite_stop(lp, resid, score, inside, ridged, negligible)
         found = xp.where(exact, coef + threshold * move, coef), xp.where(exact, exact_dual, dual)
         result = (xp.where(state.active, *pair) for pair in zip(found, state.result, strict=True))
         return Guess(*result), state.active & ~(exact | stop)
@@ -87,10 +87,10 @@ def _step(lp: Programme, tol: Array | None, least_threshold: Array, state: State
 
 
 def _finite_stop(
-    lp: Programme, resid: Array, score: Array, inside: Array, gram: Array, negligible: Array
+    lp: Programme, resid: Array, score: Array, inside: Array, ridged: Any, negligible: Array
 ) -> tuple[Array, Array, Array]:
     """The move that puts the rows inside on the plane, its dual, and whether that is optimal."""
-    xp, solve = lp.xp, gram_solver(gram, negligible / 1e3)
+    xp, solve = lp.xp, ridged(negligible / 1e3)
     move = solve(lp.column_sums(inside * score))
     resid = resid - lp.fitted(move)
     taken_up = -lp.fitted(solve(lp.imbalance((lp.w - inside) * score)))

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from formulaic.transforms.contrasts import TreatmentContrasts
+lazy from scipy.sparse import coo_array
 
 from qrscale.backend.memory import require_memory
 from qrscale.inputs.formula.terms import Term
 from qrscale.inputs.values import require
 
 DESIGN_COPIES = 2  # itself, and as much again to work on it
+NAME_BYTES = 200  # of a column
+MANY_DUMMIES = 100  # beyond the entries of a row: from so many, a design is stored sparse
 
 # A factor's name, and whether it is reduced: coded without the constant that its columns span.
 type Part = tuple[str, bool]
@@ -132,23 +135,46 @@ def _joined(pieces: Iterable[tuple[Part, ...]]) -> list[tuple[Part, ...]]:
 
 
 def design_of(
-    blocks: Sequence[Block], values: Values, rows: Sequence[Any], order: Any = "C"
-) -> tuple[np.ndarray, list[str]]:
-    """The finite design, and its columns' names. `rows` labels the rows in errors."""
+    blocks: Sequence[Block],
+    values: Values,
+    rows: Sequence[Any],
+    order: Any = "C",
+    sparse: bool = False,
+) -> tuple[Any, list[str]]:
+    """The finite design, and its columns' names. `rows` labels the rows in errors.
+
+    If it may be `sparse`, one with many dummies is a CSR matrix.
+    """
     codings = {part: values[part[0]].coding(*part) for _, parts in blocks for part in parts}
-    width = sum(math.prod(len(codings[part].names) for part in parts) for _, parts in blocks)
-    size = DESIGN_COPIES * 8 * len(rows) * width
-    require_memory(size, f"a design of {len(rows):,} rows and {width:,} columns")
-    X, names = np.zeros((len(rows), width), order=order), list[str]()
+    width, held = (
+        sum(math.prod(len(codings[part][field]) for part in parts) for _, parts in blocks)
+        for field in range(len(Coding._fields))
+    )
+    n, sparse = len(rows), sparse and width - held >= MANY_DUMMIES
+    size = DESIGN_COPIES * (16 * n * held if sparse else 8 * n * width) + NAME_BYTES * width
+    require_memory(size, f"a design of {n:,} rows and {width:,} columns")
+    X, names, entries = np.zeros((n, 0 if sparse else width), order=order), list[str](), []
     for scale, parts in blocks:
         block = _crossed([codings[part] for part in parts], scale)
         for column, value in block.entries:
             if not np.all(finite := np.isfinite(value)):
-                at_fault = np.broadcast_to(column, len(rows))[finite.argmin()]
+                at_fault = np.broadcast_to(column, n)[finite.argmin()]
                 require_finite(value, block.names[at_fault], rows)
-            X[np.arange(len(rows)) if np.ndim(column) else slice(None), len(names) + column] = value
+            if sparse:
+                entries.append((len(names) + column, value))
+            else:
+                X[np.arange(n) if np.ndim(column) else slice(None), len(names) + column] = value
         names += block.names
-    return X, names
+    return _compressed(entries, (n, width)) if sparse else X, names
+
+
+def _compressed(entries: list[tuple[Any, Any]], shape: tuple[int, int]) -> Any:
+    columns, values = (
+        np.column_stack([np.broadcast_to(part, shape[0]) for part in parts])
+        for parts in zip(*entries, strict=True)
+    )
+    at = np.nonzero(values)
+    return coo_array((values[at].astype(float), (at[0], columns[at])), shape).tocsr()
 
 
 def require_finite(values: np.ndarray, name: str, rows: Sequence[Any]) -> None:

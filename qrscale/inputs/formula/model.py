@@ -10,8 +10,16 @@ import numpy as np
 import pandas as pd
 from formulaic.materializers.types import FactorValues
 from formulaic.utils.cast import as_columns
+lazy from scipy.sparse import csr_array, vstack
 
-from qrscale.inputs.columns import factorized, is_categorical, levels_of, positions_in, tidy
+from qrscale.inputs.columns import (
+    factorized,
+    is_categorical,
+    is_missing,
+    levels_of,
+    positions_in,
+    tidy,
+)
 from qrscale.inputs.formula import layout
 from qrscale.inputs.formula.arithmetic import is_time, real, unwrapped
 from qrscale.inputs.formula.categories import Category, category, hashed
@@ -26,7 +34,7 @@ from qrscale.inputs.formula.expressions import (
     variables_of,
 )
 from qrscale.inputs.formula.learning import Gather, learn
-from qrscale.inputs.formula.terms import Terms
+from qrscale.inputs.formula.terms import Absorbed, Terms
 from qrscale.inputs.formula.variables import (
     conformed,
     numbered,
@@ -35,7 +43,9 @@ from qrscale.inputs.formula.variables import (
 )
 from qrscale.inputs.frames import select
 from qrscale.inputs.messages import listing
+from qrscale.inputs.sparsity import is_sparse
 from qrscale.inputs.values import require, to_float
+lazy from qrscale.inputs.factors import Labelled
 
 
 class ReadsOtherRows(ValueError):
@@ -55,6 +65,7 @@ class Model:
     blocks: list[layout.Block]
     names: tuple[str, ...]
     obstacle: str | None = None  # why new data has no design
+    absorbed: Absorbed = ()
 
     @cached_property
     def factors(self) -> dict[str, Expression]:
@@ -76,17 +87,66 @@ class Model:
     def arrays(self, columns: Columns, rows: pd.Index) -> tuple[np.ndarray, np.ndarray]:
         """The design and the response of a chunk of the fitted rows."""
         values = self.values(self.evaluated(self.predictors, columns), rows)
-        return self._design(values, rows, "F"), self.outcome(columns, rows)
+        return self._design(values, rows, "F", False), self.outcome(columns, rows)
 
-    def design(self, table: Any, unseen: str, groups: np.ndarray | None = None) -> np.ndarray:
-        """The design of new data. A row with a missing value becomes a row of NaN."""
+    def design(
+        self, table: Any, unseen: str, groups: np.ndarray | None = None, sparse: bool = False
+    ) -> Any:
+        """The design of new data. A row with a missing value has NaN."""
         values, rows, usable = self._usable_values(table, unseen, groups)
-        if len(usable) and usable.all():
-            return self._design(values, rows, "C")
-        X = np.full((len(usable), len(self.names)), np.nan)
-        if usable.any():
-            X[usable] = self._design(values, rows, "C")
+        p = len(self.names)
+        found = self._design(values, rows, "C", sparse) if usable.any() else np.zeros((0, p))
+        if usable.all():
+            return found
+        if is_sparse(found):
+            place = np.where(usable, usable.cumsum() - 1, len(rows))
+            return vstack([found, csr_array(([np.nan], ([0], [0])), (1, p))], "csr")[place]
+        X = np.full((len(usable), p), np.nan)
+        X[usable] = found
         return X
+
+    def labelled(self, columns: Columns, rows: pd.Index) -> list[Labelled]:
+        """The absorbed factors, in complete rows."""
+
+        def value(name: str) -> pd.Series:
+            with _evaluating(name):
+                found = run(self.factors[name].tree, columns, self.learnt)
+            found = found.values if isinstance(found, Category) else unwrapped(found)
+            _require_length(name, found, rows)
+            found = pd.Series(found).reset_index(drop=True)
+            rule = "what is absorbed must have a value"
+            require(~is_missing(found), found.array, rule, name, rows=rows)
+            return found
+
+        def slope(name: str) -> np.ndarray:
+            layout.require_finite(
+                numbers := real(value(name), f"the slope {name!r}", rows), name, rows
+            )
+            return numbers
+
+        return [
+            Labelled(
+                pd.DataFrame({name: value(name) for name in keys}),
+                {name: slope(name) for name in slopes},
+            )
+            for keys, slopes in self.absorbed
+        ]
+
+    def labelled_in(
+        self, table: Any, unseen: str, groups: np.ndarray | None = None
+    ) -> tuple[list[Labelled], np.ndarray]:
+        """The absorbed factors in the rows of new data that have them, and which those are."""
+        names = (name for keys, slopes in self.absorbed for name in keys + slopes)
+        variables = variables_of(self.factors[name] for name in names)
+        frame = select(table, columns_of(variables), "new")
+        given, missing = read_variables(frame, variables, groups)
+        usable = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
+        columns, known = self._conformed(variables, given, usable, unseen)
+        usable[usable.copy()] = known
+        if not usable.any():
+            return [], usable
+        complete = numbered({name: column[known] for name, column in columns.items()})
+        return self.labelled(complete, frame.index[usable]), usable
 
     def level_codes(self, table: Any, groups: np.ndarray | None = None) -> layout.LevelCodes:
         """Those of new data."""
@@ -115,22 +175,29 @@ class Model:
         usable = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
         while usable.any():  # a second round leaves out the rows with unseen levels
             rows = frame.index[usable]
-            own = given if usable.all() else {name: given[name][usable] for name in given}
-            values, known = self._known_values(own, rows, unseen)
+            values, known = self._known_values(given, usable, rows, unseen)
             if known.all():
                 return values, rows, usable
             usable[usable.copy()] = known
         return {}, frame.index[:0], usable
 
-    def _known_values(
-        self, given: Columns, rows: pd.Index, unseen: str
-    ) -> tuple[layout.Values, np.ndarray]:
-        """The factors' values, and the rows in which the fit saw all their levels."""
-        columns, known = {}, np.ones(len(rows), bool)
-        for name, (column, _) in self.variables.items():
-            columns[name] = conformed(given[name], self.kinds[column])
+    def _conformed(
+        self, variables: Mapping[str, Variable], given: Columns, usable: np.ndarray, unseen: str
+    ) -> tuple[Columns, np.ndarray]:
+        """The usable rows in the fit's kinds, and those of them within its ordered categories."""
+        columns, known = {}, np.ones(np.count_nonzero(usable), bool)
+        for name, (column, _) in variables.items():
+            own = given[name] if usable.all() else given[name][usable]
+            columns[name] = conformed(own, self.kinds[column]) if len(own) else own
             if isinstance(self.kinds[column], pd.CategoricalDtype):
-                known &= _seen(column, given[name], columns[name].notna().to_numpy(), unseen)
+                known &= _seen(column, own, columns[name].notna().to_numpy(), unseen)
+        return columns, known
+
+    def _known_values(
+        self, given: Columns, usable: np.ndarray, rows: pd.Index, unseen: str
+    ) -> tuple[layout.Values, np.ndarray]:
+        """The factors' values in the usable rows, and those in which the fit saw all levels."""
+        columns, known = self._conformed(self.variables, given, usable, unseen)
         if not known.all():
             return {}, known
         values = self.values(self.evaluated(self.predictors, numbered(columns)), rows, unseen)
@@ -174,8 +241,8 @@ class Model:
         layout.require_finite(y := y.flatten(), name, rows)
         return y
 
-    def _design(self, values: layout.Values, rows: pd.Index, order: str) -> np.ndarray:
-        X, _ = layout.design_of(self.blocks, values, rows, order)
+    def _design(self, values: layout.Values, rows: pd.Index, order: str, sparse: bool) -> Any:
+        X, _ = layout.design_of(self.blocks, values, rows, order, sparse)
         if X.shape[1] != len(self.names):
             raise ValueError(f"the formula gives {X.shape[1]} columns here, not {len(self.names)}")
         return X
@@ -188,25 +255,26 @@ def learn_model(
     columns: Columns,
     rows: pd.Index,
     streamed: bool = False,
-) -> tuple[Model, np.ndarray, np.ndarray, layout.Values]:
+    sparse: bool = False,
+) -> tuple[Model, Any, np.ndarray, layout.Values]:
     """Learn from all rows, and give the design, response and factors of the rows at hand."""
     codes = {name: factor.code for name, factor in terms.factors.items()}
-    model = Model(terms.formula, terms.response, codes, kinds, {}, {}, [], ())
+    model = Model(terms.formula, terms.response, codes, kinds, {}, {}, [], (), None, terms.absorbed)
     vars(model)["factors"] = terms.factors  # which are parsed already
     obstacle = None
     for name, factor in terms.factors.items():
         if mixing := learn_factor(name, factor, gather, model.learnt):
             if streamed:
                 raise ReadsOtherRows(f"{mixing}, which cannot be streamed; use stream=False")
-            if name in terms.predictors:
+            if name in terms.predictors or name != terms.response:
                 obstacle = f"{mixing}; make it a column of the data"
     y = model.outcome(columns, rows)
     evaluated = model.evaluated(terms.predictors, columns)
     model.levels.update(_levels(model, evaluated, gather, rows))
     values = model.values(evaluated, rows)
-    blocks = list(layout.blocks_of(terms.terms, values))
-    X, names = layout.design_of(blocks, values, rows)
-    if not names:
+    blocks = list(layout.blocks_of(terms.terms, values))[bool(terms.absorbed) :]  # the intercept
+    X, names = layout.design_of(blocks, values, rows, sparse=sparse)
+    if not (names or terms.absorbed):
         raise ValueError(f"the formula {terms.formula!r} gives no columns")
     return replace(model, blocks=blocks, names=tuple(names), obstacle=obstacle), X, y, values
 

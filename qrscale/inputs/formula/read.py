@@ -18,6 +18,7 @@ from qrscale.inputs.group_keys import Grouping
 from qrscale.inputs.sample import Sample
 from qrscale.inputs.source import Source
 from qrscale.inputs.values import to_float
+lazy from qrscale.inputs.factors import Factor
 
 
 def read_formula(
@@ -49,10 +50,13 @@ def read_formula(
     check_weights(weights, weight_type, labels)
 
     columns, kinds = typed(terms, given, lacking, rows, orders_in(table))
-    model, X, y, values = learn_model(terms, kinds, in_memory(columns), columns, labels)
+    model, X, y, values = learn_model(
+        terms, kinds, in_memory(columns), columns, labels, sparse=groups is None
+    )
     codes = level_codes(values, slice(None) if rows is None else rows, len(frame))
     source = Source(len(frame), frame.index, table, model, rows, len(frame) - len(y), gaps, codes)
-    return Sample(X, y, weights, model.names, weight_type), source.watching()
+    factors = tuple(Factor.of(given) for given in model.labelled(columns, labels))
+    return Sample(X, y, weights, model.names, weight_type, factors), source.watching()
 
 
 def typed(

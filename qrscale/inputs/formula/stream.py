@@ -103,6 +103,8 @@ def stream_formula(
         raise ValueError("weights must be a column name when the rows are streamed")
     available, parts = _own_parts(data, formula, distributed)
     terms = parse(formula, available, [weights])
+    if terms.absorbed:
+        raise ReadsOtherRows("absorbed effects need all rows in memory; use stream=False")
     if lags := [variable.label for variable in terms.variables.values() if variable.lag]:
         raise ReadsOtherRows(f"{lags[0]} needs the rows in memory, in order; use stream=False")
     reader = Reader(terms, weights, weight_type)

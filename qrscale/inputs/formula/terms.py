@@ -14,6 +14,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver
 from formulaic.parser.types import Token
 
+from qrscale.inputs.formula.absorbed import split_at_bar
 from qrscale.inputs.formula.expressions import (
     STRING_OR_BACKTICKS,
     Expression,
@@ -29,6 +30,10 @@ OPERAND_ENDS = re.compile(r"[,:]|\b(?:if|else|and|or|for)\b")
 COMPARISON = re.compile(r"[=!]=|(?<![<>])[<>](?![<>])")
 
 
+# The names of the factors whose levels make up each effect's, and of those with a slope in each.
+type Absorbed = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
+
+
 class Term(NamedTuple):
     scale: float  # the product of its literal numbers
     factors: tuple[str, ...]  # none for the intercept
@@ -40,6 +45,7 @@ class Terms:
     response: str
     terms: list[Term]
     factors: dict[str, Expression]  # by name, with the response
+    absorbed: Absorbed
 
     @cached_property
     def predictors(self) -> list[str]:
@@ -62,9 +68,13 @@ def code_of(factor: Any) -> str:
 def parse(formula: str, available: Sequence[Any], reserved: Sequence[Any]) -> Terms:
     """Read a formula, in which "." stands for the columns but the response and the reserved."""
     columns = [name for name in available if isinstance(name, str)]
-    context = {"__formulaic_variables_available__": [c for c in columns if c not in reserved]}
+    known, (plain, effects) = set(columns), split_at_bar(formula)
     try:
-        parsed = Formula(formula, _parser=_PARSER, _context=context)
+        given = {text: _only_factor(text) for keys, slopes in effects for text in keys + slopes}
+        factors = {f.expr: Expression(code_of(f), known) for f in given.values()}
+        reserved = [*reserved, *columns_of(variables_of(factors.values()))]
+        context = {"__formulaic_variables_available__": [c for c in columns if c not in reserved]}
+        parsed = Formula(plain, _parser=_PARSER, _context=context)
     except (FormulaicError, SyntaxError) as error:
         advice = (
             "write I(...) around a chain of calls, as in I(x.abs().round())"
@@ -77,18 +87,27 @@ def parse(formula: str, available: Sequence[Any], reserved: Sequence[Any]) -> Te
     _refuse_bare_comparisons(formula)
     left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if not (isinstance(left, SimpleFormula) and isinstance(right, SimpleFormula)):
-        hint = " (for fixed effects, add C(column) as a term)" if "|" in formula else ""
-        raise ValueError(f"formula must have the form 'response ~ terms'; got {formula!r}{hint}")
-    factors: dict[str, Expression] = {}
-    terms, known = [], set(columns)
+        raise ValueError(f"formula must have the form 'response ~ terms'; got {formula!r}")
+    terms = []
     for term in (*left, *right):
         literals = [f for f in term.factors if f.eval_method.value == "literal"]
         own = {f.expr: Expression(code_of(f), known) for f in term.factors if f not in literals}
         terms.append(Term(math.prod(float(f.expr) for f in literals), tuple(own)))
         factors |= own
-    if len(left) != 1 or len(terms[0].factors) != 1 or not len(right):
+    if len(left) != 1 or len(terms[0].factors) != 1 or not (len(right) or effects):
         raise ValueError(f"formula needs one response and at least one term; got {formula!r}")
-    return Terms(formula, terms[0].factors[0], terms[1:], factors)
+    response, terms = terms[0].factors[0], terms[1:]
+    if effects:  # they span an intercept, so the terms are coded as they are beside one
+        terms = [Term(1, ()), *(term for term in terms if term.factors)]
+    absorbed = tuple(
+        (tuple(given[text].expr for text in keys), tuple(given[text].expr for text in slopes))
+        for keys, slopes in effects
+    )
+    return Terms(formula, response, terms, factors, absorbed)
+
+
+def _only_factor(text: str) -> Any:
+    return Formula(f"0 + {text}")[0].factors[0]  # type: ignore[index]
 
 
 def _refuse_bare_comparisons(formula: str) -> None:

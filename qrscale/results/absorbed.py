@@ -1,0 +1,187 @@
+"""Fits whose factors are absorbed: `coef` has the other terms, and `effects` the levels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qrscale.inference.estimate import Estimate
+from qrscale.inputs.factors import Factor, Labelled, dummies, read_absorb, spans
+from qrscale.inputs.frames import as_table, index_of
+from qrscale.inputs.messages import counted, listing
+from qrscale.inputs.sample import Sample
+from qrscale.inputs.sparsity import on_host, side_by_side
+from qrscale.results.batch import Groups, rows_by_group
+from qrscale.results.dependence import Dependence, dependence_of, determined
+from qrscale.results.fit import Fit
+lazy from qrscale.results.distribution import Distribution
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AbsorbedFit(Fit):
+    sample: Sample
+    level_coef: np.ndarray  # (k, columns) of `dummies`; NaN for one that the others determine
+
+    @property
+    def effects(self) -> dict[str, Any]:
+        """For each factor and each slope by level, a Series of its levels, or a column for each tau.
+
+        The factor with most levels has the intercept, and the first level of each other is 0.
+        """
+        found = {}
+        for factor, columns in spans(self.sample.factors):
+            values = np.nan_to_num(self.level_coef.T[columns])
+            values[0] -= (values[1:] * factor.centres[..., None]).sum(axis=0)
+            values[:, self._rows_in(factor) == 0] = np.nan
+            for own, slope in zip(values[1:], factor.slopes, strict=True):
+                own[~self._varies(factor, slope)] = np.nan
+            for name, own in zip(factor.names, values, strict=True):
+                frame = pd.DataFrame(own, factor.levels, pd.Index(self.tau.reshape(-1), name="tau"))
+                found[name] = frame if self.tau.ndim else frame.iloc[:, 0].rename(name)
+        return {name: found[name] for factor in self.sample.factors for name in factor.names}
+
+    @cached_property
+    def dependence(self) -> Dependence | None:
+        """Among the factors' columns, and then the others."""
+        self.require_unchanged()
+        kept = np.append(~np.isnan(self.level_coef[0]), self.kept)
+        return dependence_of(self.sample, kept, self.penalty)
+
+    @property
+    def estimate(self) -> Estimate:
+        return replace(super().estimate, effects=self.level_coef)
+
+    def predict(
+        self, new: Any, rearrange: bool = False, *, unseen: str = "raise", absorb: Any = None
+    ) -> np.ndarray:
+        """`Fit.predict`. A fit to arrays needs the new rows' labels, as `absorb` had them."""
+        values = determined(*self._quantiles(new, unseen, absorb), unseen)
+        return self._predictions(values, rearrange)
+
+    def distribution(self, new: Any, *, unseen: str = "raise", absorb: Any = None) -> Distribution:
+        """`Fit.distribution`, with `absorb` as in `predict`."""
+        values = determined(*self._quantiles(new, unseen, absorb), "nan")
+        return self._distribution(values, index_of(new), unseen)
+
+    def predict_interval(self, new: Any, **options: Any) -> Any:
+        raise ValueError(
+            "absorbed effects have no standard errors, so predictions have no limits; write the factors as terms, as in C(firm)"
+        )
+
+    def plot_lines(self, x: Any = None, *, ax: Any = None) -> Any:
+        raise ValueError("with absorbed effects each level has lines of its own; draw `predict`")
+
+    def caveats(self) -> Iterator[str]:
+        yield from super().caveats()
+        factors, spare = self.sample.factors, np.isnan(self.level_coef[0]).sum()
+        for factor in factors:
+            rows, name = self._rows_in(factor), factor.names[0]
+            if idle := np.count_nonzero(rows == 0):
+                yield f"dropped {counted(idle, 'level')} of {name} without weight, with NaN effects"
+            if single := np.count_nonzero(rows == 1):
+                yield (
+                    f"{name} has {counted(single, 'level')} of a single row, which is fitted "
+                    "exactly and tells nothing of the coefficients"
+                )
+            spare -= idle
+            for name, slope in zip(factor.names[1:], factor.slopes, strict=True):
+                flat = ~self._varies(factor, slope)
+                spare -= flat.sum()
+                if constant := np.count_nonzero(flat & (rows > 0)):
+                    yield f"{name} is NaN in {counted(constant, 'level')}, where its variable is constant"
+        if (spare := spare - len(factors) + 1) > 0:
+            yield (
+                f"the factors {listing([factor.names[0] for factor in factors])} are nested or "
+                f"not connected, so {counted(spare, 'more effect')} than usual had to be set to 0; "
+                "the coefficients do not depend on which"
+            )
+
+    def _collinear_caveat(self, names: list[str]) -> str:
+        return f"dropped as collinear or absorbed by the effects, with NaN coefficients: {listing(names)}"
+
+    def _rows_in(self, factor: Factor) -> np.ndarray:
+        """(levels,) of positive weight, where a frequency weight counts as so many."""
+        w = self.sample.weights
+        copies = w if w is None or self.sample.weight_type == "frequency" else w > 0
+        return np.bincount(factor.codes, copies, len(factor.levels))
+
+    def _varies(self, factor: Factor, slope: np.ndarray) -> np.ndarray:
+        """(levels,) among the rows of positive weight."""
+        live = slice(None) if self.sample.weights is None else self.sample.weights > 0
+        codes, slope, some = factor.codes[live], slope[live], np.zeros(len(factor.levels))
+        some[codes] = slope
+        return np.bincount(codes, slope != some[codes], len(some)) > 0
+
+    def _coef_or_zero(self) -> np.ndarray:
+        return np.nan_to_num(np.hstack([self.level_coef, self.solution.coef]))
+
+    def _whole_design(self) -> Any:
+        return side_by_side(dummies(self.sample.factors), on_host(self.sample.X))
+
+    def _quantiles(
+        self, new: Any, unseen: str, absorb: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        X, model = self.source.design(new, self.names, unseen, sparse=True), self.source.model
+        if (absorb is None) == (model is None):
+            raise ValueError(
+                "the formula finds the levels in new, so absorb cannot be used"
+                if model
+                else "absorb must give the levels of the new rows, as it gave those of the fit"
+            )
+        if model:
+            given, usable = model.labelled_in(as_table(new, "new"), unseen)
+        else:
+            given, usable = (
+                self._matched(read_absorb(absorb, X.shape[0], new=new)),
+                np.ones(X.shape[0], bool),
+            )
+        values, broken = np.full((len(usable), self.tau.size), np.nan), np.zeros(len(usable), bool)
+        if usable.any():
+            codes = {name: own[usable] for name, own in self._level_codes(new).items()}
+            values[usable], broken[usable] = self._at(X[usable], given, codes, unseen)
+        return values, broken
+
+    def _matched(self, given: list[Labelled]) -> list[Labelled]:
+        """By name if they have the fit's names, and else by position."""
+        names, by_name = [f.names[0] for f in self.sample.factors], {g.name: g for g in given}
+        if len(given) != len(names):
+            raise ValueError(f"absorb must give {counted(len(names), 'factor')}: {listing(names)}")
+        return [by_name[name] for name in names] if by_name.keys() == set(names) else given
+
+    def _at(
+        self, X: Any, given: list[Labelled], codes: dict[str, np.ndarray], unseen: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`_quantiles` of a design and the factors in its rows."""
+        factors = [own.on(new, unseen) for own, new in zip(self.sample.factors, given, strict=True)]
+        known = np.all([factor.codes >= 0 for factor in factors], axis=0)
+        X = side_by_side(dummies(factors), X)
+        values = np.where(known[:, None], X @ self._coef_or_zero().T, np.nan)
+        return values, self._undetermined(X, codes) & known
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AbsorbedGroups(Groups):
+    """Each group has effects of its own, which `groups[key].effects` gives."""
+
+    level_coef: tuple[np.ndarray, ...]
+
+    def _fit_at(self, i: int) -> AbsorbedFit:
+        return AbsorbedFit(**vars(super()._fit_at(i)), level_coef=self.level_coef[i])
+
+    def _quantiles(
+        self, table: Any, unseen: str, own: np.ndarray, groups: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        model = self.source.model
+        assert model is not None
+        X, codes = model.design(table, unseen, own), self._level_codes(table, own)
+        given, usable = model.labelled_in(table, unseen, own)
+        values, broken = np.full((len(X), self.tau.size), np.nan), np.zeros(len(X), bool)
+        place = usable.cumsum() - 1
+        for group, rows in rows_by_group(np.where(usable, groups, -1), ~self.empty):
+            theirs = [factor.take(place[rows]) for factor in given]
+            levels = {name: levels[rows] for name, levels in codes.items()}
+            values[rows], broken[rows] = self._fit_at(group)._at(X[rows], theirs, levels, unseen)
+        return values, broken
