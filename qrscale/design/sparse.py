@@ -100,8 +100,8 @@ class Inverse(NamedTuple):
     lu: Any
     edges: np.ndarray  # (updates, p)
     changes: np.ndarray
-    sketch: np.ndarray  # (SKETCH_ROWS, p) random signs times the inverse
-    signs: np.ndarray
+    sketch: np.ndarray  # (SKETCH_ROWS, p) `noise` times the inverse
+    noise: np.ndarray
 
     __array_ufunc__ = None  # so that an array leaves `array @ inverse` to this class
 
@@ -109,14 +109,14 @@ class Inverse(NamedTuple):
     def of(cls, rows: Sparse) -> Inverse:
         """Not finite if there is none."""
         p = rows.shape[1]
-        none, signs = np.zeros((0, p)), np.random.default_rng(0).choice([-1.0, 1], (SKETCH_ROWS, p))
+        none, noise = np.zeros((0, p)), np.random.default_rng(0).normal(size=(SKETCH_ROWS, p))
         try:
             lu = splu(
                 hstack([rows.sparse.matrix, csc_array(rows.dense)], "csc"), relax=1, panel_size=1
             ).solve
         except RuntimeError:
-            return cls(lambda sides, *_: np.nan * sides, none, none, np.nan * signs, signs)
-        return cls(lu, none, none, lu(signs.T, "T").T, signs)
+            return cls(lambda sides, *_: np.nan * sides, none, none, np.nan * noise, noise)
+        return cls(lu, none, none, lu(noise.T, "T").T, noise)
 
     def __matmul__(self, column: np.ndarray) -> np.ndarray:
         vector = column.ravel()
@@ -139,7 +139,7 @@ class Inverse(NamedTuple):
         return self._replace(
             edges=np.vstack([self.edges, edge]),
             changes=np.vstack([self.changes, change]),
-            sketch=self.sketch - self.signs @ edge.T * change,
+            sketch=self.sketch - self.noise @ edge.T * change,
         )
 
 

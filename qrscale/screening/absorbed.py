@@ -31,6 +31,8 @@ LEVERAGE_DRAWS = 6  # with so many, a row that holds it is missed less than once
 HAIR = 0.3  # rows, by which the quantile is lowered, to end on the lowest optimal plane
 FINER_HAIR = 0.01  # of that, for the criterion that breaks the remaining ties
 LEAST_SCREENED = 4000  # rows: on fewer, a step costs much the same as on none
+NARROW_BAND = 3  # rows for each column: another round would leave hardly fewer
+SETTLED = 1e-4  # of the loss: a greater gap shows that the band has no solution
 ROUNDS = 6  # in which strays join a band, before it is given up
 FEW_STRAYS = 20  # pivots take in so many sooner than another interior point
 
@@ -75,16 +77,12 @@ class Member:
         self.criterion = spread * abs(lp.columns).sums(lp.w[0])[None]
 
     def solve(self, preprocess: bool) -> Solution:
-        bands = [self._all_rows()]
-        while preprocess and len(bands[-1].rows) > max(
-            LEAST_SCREENED, 3 * self.lp.columns.shape[1]
-        ):
-            backend = self.solver.backend if len(bands) == 1 else Backend()
-            band = self._narrowed(bands[-1], backend)
-            if len(band.rows) > WIDEST * len(bands[-1].rows):
-                bands.append(band)
+        """On the narrowest band that proves it."""
+        bands, (_, p, n) = [self._all_rows()], self.lp.columns.shape
+        while preprocess and (m := len(bands[-1].rows)) > max(LEAST_SCREENED, NARROW_BAND * p):
+            bands.append(self._narrowed(bands[-1], self.solver.backend if m == n else Backend()))
+            if len(bands[-1].rows) > WIDEST * m:
                 break
-            bands.append(band)
         for band in reversed(bands):
             if solution := self._proven(band):
                 return solution
@@ -128,48 +126,54 @@ class Member:
         return Band(band.rows[doubt[0]], band.coef + step, held)
 
     def _proven(self, band: Band) -> Solution | None:
-        whole, raw = self.lp, self.lp._replace(columns=self.design.raw)
         afresh = True
         for _ in range(ROUNDS):
-            lp = self._programme(band)
-            if afresh:
-                step, dual = self._guess(lp)
-                band = band._replace(coef=band.coef + step, dual=band.dual.copy())
-                band.dual[:, band.rows], lp = dual, lp._replace(y=lp.y - lp.fitted(step))
-            proof = self._finish(band, lp)
-            if not proof.exact.item():
+            if not (solved := self._solved(band) if afresh else band):
                 return None
-            dual, resid = band.dual.copy(), whole.y - raw.fitted(proof.coef)
-            dual[:, band.rows], resid[:, band.rows] = proof.dual, proof.resid
-            losses = whole.losses(resid)
-            strays = np.setdiff1d(np.flatnonzero(dual * resid < 0), band.rows, assume_unique=True)
-            terms = abs(whole.y[0, strays]) + abs(raw.columns.take(strays)).times(
-                abs(proof.coef[0])
-            )
-            strays = strays[abs(resid[0, strays]) > TIE_ROUNDINGS * EPS * terms]
+            band = solved
+            if not (proof := self._finish(band)).exact.item():
+                return None
+            solution, strays = self._certified(band, proof)
             if not len(strays):
-                loss = total(losses)
-                gap = relative_gap(total(losses - dual * resid), loss, proof.exact)
-                return Solution(proof.coef, loss[0], gap[0], proof.exact[0], proof.unique[0])
-            band, afresh = (
-                band._replace(rows=np.union1d(band.rows, strays)),
-                len(strays) > FEW_STRAYS,
-            )
+                return solution
+            band = band._replace(rows=np.union1d(band.rows, strays))
+            afresh = len(strays) > FEW_STRAYS
         return None
 
-    def _guess(self, lp: Programme) -> Guess:
-        tail = min(lp.tau.item(), 1 - lp.tau.item())
-        hair = min(HAIR / self.lp.y.size, tail / 2) * (self.mean_row + FINER_HAIR * self.criterion)
-        lp = lp._replace(
-            columns=lp.columns.quickest(), rhs=hair if lp.rhs is None else lp.rhs + hair
-        )
-        method = self.solver.method
-        tightly = partial(interior_point, resolved=TIGHT)
-        step, dual = guess_of(lp, tightly if method in ("auto", "ipm") else METHODS[method], None)
-        return Guess(np.nan_to_num(step, posinf=0, neginf=0), dual)
+    def _solved(self, band: Band) -> Band | None:
+        """With the method's plane and duals, unless it shows that more rows are needed."""
+        lp, tau, method = self._programme(band), self.lp.tau.item(), self.solver.method
+        hair = min(HAIR / self.lp.y.size, tau / 2) * (self.mean_row + FINER_HAIR * self.criterion)
+        lp = lp._replace(columns=lp.columns.quickest())
+        interior = method in ("auto", "ipm")
+        solve = partial(interior_point, resolved=TIGHT) if interior else METHODS[method]
+        if lp.rhs is None:
+            step, dual = solve(lp._replace(rhs=hair), None)
+        else:
+            step, dual = guess_of(lp._replace(rhs=lp.rhs + hair), solve, None)
+            resid = lp.y - lp.fitted(step)
+            if interior and not total(lp.losses(resid) - dual * resid) <= SETTLED * total(lp.w * abs(lp.y)):
+                return None
+        duals = band.dual.copy()
+        duals[:, band.rows] = dual
+        return Band(band.rows, band.coef + np.nan_to_num(step, posinf=0, neginf=0), duals)
 
-    def _finish(self, band: Band, white: Programme) -> Proof:
-        rows, design = band.rows, self.design
+    def _certified(self, band: Band, proof: Proof) -> tuple[Solution, np.ndarray]:
+        """On all rows, and the rows outside the band that have left their sides."""
+        lp, raw, coef = self.lp, self.design.raw, proof.coef[0]
+        dual, resid = band.dual.copy(), lp.y - raw.times(coef)
+        dual[:, band.rows], resid[:, band.rows] = proof.dual, proof.resid
+        crossed = (dual * resid < 0)[0]
+        crossed[band.rows] = False
+        (strays,) = crossed.nonzero()
+        terms = abs(lp.y[0, strays]) + abs(raw.take(strays)).times(abs(coef))
+        losses = lp.losses(resid)
+        gap = relative_gap(total(losses - dual * resid), total(losses), proof.exact)
+        solution = Solution(proof.coef, losses.sum(-1), gap[0], proof.exact[0], proof.unique[0])
+        return solution, strays[abs(resid[0, strays]) > TIE_ROUNDINGS * EPS * terms]
+
+    def _finish(self, band: Band) -> Proof:
+        rows, design, white = band.rows, self.design, self._programme(band)
         raw = white._replace(columns=design.raw.take(rows), y=self.lp.y[:, rows], rhs=None)
         terms = total(abs(band.dual)) * (white.rhs is not None)
         frames = Frames(raw, white, design.whitener, self.mean_row, terms, self.criterion[None])

@@ -21,7 +21,7 @@ from qrscale.simplex.pivot import (
 )
 
 TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
-AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
+AT_BOUND = 1e-4  # a solver's dual this near a bound, beside a usual weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
 LARGEST_BLUR = 1e-13  # of a whitened row, well under the angle at which rows count as parallel
 HIDDEN_SLOPE = 1e-3  # that rounding may hide, beside a row's weight
@@ -78,7 +78,10 @@ class Proof(NamedTuple):
 
 
 def finish(
-    frames: Frames, guess: Guess, tol: Array | None, crossover: Callable[..., Any] = nearest_vertex
+    frames: Frames,
+    guess: Guess,
+    tol: Array | None,
+    crossover: Callable[..., Any] = nearest_vertex,
 ) -> Proof:
     """Pivot from a guess in rounds, until a fresh check finds nothing left to do.
 
@@ -91,7 +94,7 @@ def finish(
     box = Box(*white.dual_bounds(), lengths, frames.rhs_terms, order)
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
     basis, full_rank = crossover(white, resid, lengths)
-    margin = AT_BOUND * white.w
+    margin = AT_BOUND * xp.minimum(white.w, white.typical(white.w))
     dual = xp.where(guess.dual > box.low + margin, guess.dual, box.low)
     dual = xp.where(dual < box.high - margin, dual, box.high)
     setting = Setting(frames, sizes, box, full_rank, tol)

@@ -7,47 +7,49 @@ eliminated together, as all the levels of a factor are in the first round.
 import numpy as np
 from scipy.sparse import csc_array, diags_array
 
-from qrscale.backend.primitives import GOLDEN, TINY, pivot_rows
+from qrscale.backend.primitives import GOLDEN, TINY, column_squares
 from qrscale.design.programme import Programme
+from qrscale.simplex.crossover import nearest_vertex
 
-NEAREST = 1e-14  # of a typical residual: nearer rows count as equally near
+EQUALLY_NEAR = 1e-11  # of a far residual: of nearer rows, the most independent is taken
+FAR = 0.99  # the quantile of the residuals, since most of a band may lie on the plane
 INDEPENDENT = 1e-9  # of a row's length: what elimination leaves of a dependent one is less
 DENSE_SHARE = 0.2  # of the entries, from which dense elimination is quicker
-FEW_COLUMNS = 16  # and so it is for so few
 
 
 def nearest_sparse_vertex(
     lp: Programme, resid: np.ndarray, lengths: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Independent rows (1, p) near the plane, and whether p were found."""
-    near, p = NEAREST * lp.typical(resid), lp.columns.shape[1]
-    closeness = np.sqrt(near / (np.minimum(abs(resid), near / NEAREST) + near))[0]
-    scale, rows, basis = 1 / (lengths[0] + TINY), np.arange(len(closeness)), []
+    p, scale = lp.columns.shape[1], 1 / (lengths[0] + TINY)
     sparse = csc_array(diags_array(scale) @ lp.columns.sparse.matrix)
-    dense = lp.columns.dense * scale[:, None]
-    none = np.zeros((1, p), int), np.zeros((1, 1), bool)
-    while sparse.shape[1] > FEW_COLUMNS and sparse.nnz < DENSE_SHARE * np.prod(sparse.shape):
+    # The residuals are eliminated too, as the last column, which moves the plane onto each key row.
+    dense = np.column_stack([lp.columns.dense, resid[0]]) * scale[:, None]
+    near = EQUALLY_NEAR * np.quantile(abs(dense[:, -1]), FAR) + TINY
+    rows, basis, none = np.arange(len(scale)), [], (np.zeros((1, p), int), np.zeros((1, 1), bool))
+    while sparse.nnz < DENSE_SHARE * np.prod(sparse.shape):
         if not np.diff(sparse.indptr).all():
             return none
-        keys, pivots = _nearest_entries(sparse, closeness[rows])
+        keys, pivots = _nearest_entries(sparse, near / (abs(dense[:, -1]) + near))
         chosen = _apart(sparse, keys)
         keys, others = keys[chosen], sparse[:, ~chosen].tocsr()
         multipliers = sparse[:, chosen].tocsr() @ diags_array(1 / pivots[chosen])
         others, dense = others - multipliers @ others[keys], dense - multipliers @ dense[keys]
         others.data[abs(others.data) < INDEPENDENT] = 0
         others.eliminate_zeros()
-        left = (np.diff(others.indptr) > 0) | (abs(dense) > INDEPENDENT).any(1)
+        left = (np.diff(others.indptr) > 0) | (abs(dense[:, :-1]) > INDEPENDENT).any(1)
         left[keys] = False
         basis.append(rows[keys])
         sparse, dense, rows = others[left].tocsc(), dense[left], rows[left]
-    rest = np.hstack([sparse.toarray(), dense]) * closeness[rows, None]
-    if len(rest) < rest.shape[1]:
+    rest = np.hstack([sparse.toarray(), dense[:, :-1]]).T[None]
+    if len(rows) < rest.shape[1]:
         return none
     if rest.shape[1]:
-        (keys,), (pivots,) = pivot_rows(rest[None])
-        if not (pivots > INDEPENDENT * closeness[rows[keys]]).all():
+        remaining = Programme(rest, dense[None, :, -1], np.ones((1, len(rows))), lp.tau)
+        keys, found = nearest_vertex(remaining, remaining.y, np.sqrt(column_squares(rest)))
+        if not found.item():
             return none
-        basis.append(rows[keys])
+        basis.append(rows[keys[0]])
     return np.concatenate(basis)[None], np.ones((1, 1), bool)
 
 
