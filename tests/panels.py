@@ -100,6 +100,7 @@ def imbalance(X, y, w, tau, fitted):
         A_eq=sparse.hstack([X.tocsr()[tied].T, slack, -slack]),
         b_eq=-(w * (tau - (resid < 0)) * ~tied) @ X,
         bounds=bounds,
+        method="highs-ipm",
     )
     return found.fun
 

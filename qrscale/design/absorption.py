@@ -4,6 +4,7 @@ The sparse columns are only scaled. They are taken out of the dense ones, which 
 """
 
 from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,10 @@ from qrscale.design.whitening import (
 from qrscale.inputs.sparsity import largest_entries
 
 PROBING_RIDGE = 1e-12  # a pivot that grows with so small a ridge would be 0 without it
-REFINEMENTS = 2  # of a projection, each of which squares its error
+REFINEMENTS = 2  # of a projection, each of which gains as many digits as the first
+MOST_REFINEMENTS = 12  # where the columns that are kept are nearly collinear themselves
+CLEARLY_LEFT = 1e-4  # of a scaled column: with less, the normal equations could not hold it
+MOST_RESTORED = 16  # columns that the pivots misjudged
 FREE_DIRECTIONS = 2  # random ones, so that a row is not at right angles to all by chance
 
 
@@ -54,7 +58,7 @@ class Absorption:
     """For sparse columns, of which no row has two of the first `levels`, and dense ones.
 
     Of collinear columns, a dense one is dropped before a sparse one. `white` and `raw` have the
-    others, and in both the sparse ones are scaled.
+    others, scaled. It is not `sound` if a sparse column that was dropped is only nearly collinear.
     """
 
     def __init__(
@@ -72,9 +76,8 @@ class Absorption:
         columns = Compressed(
             csr_array((scaled, sparse.indices, sparse.indptr), sparse.shape), levels
         )
-        if not (own := _independent(columns)).all():
-            columns = Compressed(columns.matrix[:, own], int(own[:levels].sum()))
-        self.projection = Projection.onto(columns, np.ones(n))
+        own, self.projection, self.sound = _spanning(columns)
+        columns = self.projection.columns
         require_usable(dense)
         self._units = powers_of_two(dense)
         dense = dense / self._units
@@ -119,25 +122,40 @@ class Absorption:
         dropped = np.count_nonzero(~self.kept)
         return self.free(np.random.default_rng(0).uniform(1, 2, (FREE_DIRECTIONS, dropped)))
 
-    @cached_property
-    def sound(self) -> bool:
-        """Whether the sparse columns that were dropped are collinear to within rounding."""
-        width = len(self._scales)
-        dropped = ~self.kept[:width]
-        if not dropped.any():
-            return True
-        amounts = np.random.default_rng(0).uniform(1, 2, width) * self._scales * dropped
-        column = (self._sparse @ amounts)[:, None]
-        effects, left = self.projection.split(column, REFINEMENTS)
-        terms = abs(self.raw.sparse.matrix) @ abs(effects) + abs(column)
-        return bool(abs(left).max() <= COLLINEAR_ROUNDINGS * EPS * terms.max())
-
 
 def _scales(sparse: csr_array) -> np.ndarray:
     """Powers of two that bring the columns' mean squares near 1."""
     (n, p), units = sparse.shape, powers_of_two(largest_entries(sparse)[None])
     squares = np.bincount(sparse.indices, np.square(sparse.data / units[sparse.indices]), p)
     return 1 / (units * powers_of_two(np.sqrt(squares / n)[None]))
+
+
+def _spanning(columns: Compressed) -> tuple[np.ndarray, Projection, bool]:
+    """Independent columns, the projection on them, and whether they span the others to rounding."""
+    kept, matrix, ones = _independent(columns), columns.matrix, np.ones(columns.matrix.shape[0])
+    if kept.all():
+        return kept, Projection.onto(columns, ones), True
+    amounts = np.random.default_rng(0).uniform(1, 2, len(kept))
+    for restored in count():
+        own = Compressed(matrix[:, kept], int(kept[: columns.levels].sum()))
+        projection = Projection.onto(own, ones)
+        left = _beyond_rounding(projection, matrix @ (amounts * ~kept))
+        if left is None or abs(left).max() < CLEARLY_LEFT or restored == MOST_RESTORED:
+            break
+        # Beside a nearly dependent column, the pivots of later ones are mostly rounding.
+        kept[(abs(left @ matrix) * ~kept).argmax()] = True
+    return kept, projection, left is None
+
+
+def _beyond_rounding(projection: Projection, column: np.ndarray) -> np.ndarray | None:
+    """What the projection leaves of a column, unless that is only rounding."""
+    left, sizes, terms = column[:, None], abs(projection.columns.matrix), abs(column).max()
+    for _ in range(MOST_REFINEMENTS):
+        effects, left = projection.split(left)
+        terms += (sizes @ abs(effects)).max()
+        if abs(left).max() <= COLLINEAR_ROUNDINGS * EPS * terms:
+            return None
+    return left[:, 0]
 
 
 def _independent(columns: Compressed) -> np.ndarray:

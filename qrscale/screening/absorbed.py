@@ -33,6 +33,9 @@ FINER_HAIR = 0.01  # of that, for the criterion that breaks the remaining ties
 LEAST_SCREENED = 4000  # rows: on fewer, a step costs much the same as on none
 NARROW_BAND = 3  # rows for each column: another round would leave hardly fewer
 SETTLED = 1e-4  # of the loss: a greater gap shows that the band has no solution
+BALANCING_STEPS = 2  # the second takes what the bounds kept the first from
+AT_BOUND = 1e-9  # of a weight: less room is what the interior point left of none
+LEAST_ROOM = 1e-12  # of a weight, so that every column has some
 ROUNDS = 6  # in which strays join a band, before it is given up
 FEW_STRAYS = 20  # pivots take in so many sooner than another interior point
 
@@ -54,9 +57,6 @@ def solve_absorbed(
     preprocess: bool,
 ) -> Solution:
     """For responses (1 or R, n) and positive weights (1 or R, n)."""
-    if not design.sound:
-        return unproven(design.as_given(np.zeros((len(members.tau), design.white.shape[1]))))
-
     def solve(member: int) -> Solution:
         own = members.take([member])
         lp = SparseProgramme(
@@ -65,6 +65,8 @@ def solve_absorbed(
         return Member(design, lp, solver).solve(preprocess)
 
     solution = joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
+    if not design.sound:  # a column that was dropped might have lowered the loss
+        solution = unproven(solution.coef)._replace(objective=solution.objective)
     return solution._replace(coef=design.as_given(solution.coef))
 
 
@@ -86,7 +88,9 @@ class Member:
         for band in reversed(bands):
             if solution := self._proven(band):
                 return solution
-        return unproven(apply(self.design.whitener, bands[0].coef))
+        coef = bands[-1].coef
+        loss = self.lp.losses(self.lp.y - self.lp.fitted(coef)).sum(-1)
+        return unproven(apply(self.design.whitener, coef))._replace(objective=loss)
 
     def _all_rows(self) -> Band:
         """Around least squares, raised or lowered to where the quantile lies."""
@@ -177,12 +181,27 @@ class Member:
         raw = white._replace(columns=design.raw.take(rows), y=self.lp.y[:, rows], rhs=None)
         terms = total(abs(band.dual)) * (white.rhs is not None)
         frames = Frames(raw, white, design.whitener, self.mean_row, terms, self.criterion[None])
-        guess = Guess(0 * band.coef, band.dual[:, rows])
+        guess = Guess(0 * band.coef, _balanced(white, band.dual[:, rows]))
         return finish(frames, guess, None, nearest_sparse_vertex)
 
 
 def _loosely(lp: Programme) -> Guess:
     return guess_of(lp, partial(interior_point, resolved=LOOSE), None)
+
+
+def _balanced(lp: Programme, dual: np.ndarray) -> np.ndarray:
+    """Duals that share out the imbalance by their room, or it would all fall on the basis."""
+    lp, (low, high) = lp._replace(columns=lp.columns.quickest()), lp.dual_bounds()
+
+    def snapped(dual: np.ndarray) -> np.ndarray:
+        dual = np.where(dual > low + AT_BOUND * lp.w, dual, low)
+        return np.where(dual < high - AT_BOUND * lp.w, dual, high)
+
+    for _ in range(BALANCING_STEPS):
+        dual = snapped(dual)
+        room = np.minimum(dual - low, high - dual) + LEAST_ROOM * lp.w
+        dual -= room * np.nan_to_num(lp.fitted(lp.solver(room)(lp.imbalance(dual)))).clip(-1, 1)
+    return snapped(dual)
 
 
 def _leverages(lp: Programme, room: np.ndarray) -> Array:

@@ -11,7 +11,7 @@ from qrscale.design.programme import Guess, Programme, total
 from qrscale.ipm import interior_point
 from qrscale.irls import reweighted_least_squares
 from qrscale.simplex.bound import proven_gap
-from qrscale.simplex.finish import Frames, Proof, finish, sharpened
+from qrscale.simplex.finish import Frames, Proof, finish_dense
 from qrscale.smoothing import finite_smoothing
 
 # A method aims this far inside the tolerance, since the proof of its gap is not as tight as it is.
@@ -90,7 +90,7 @@ def solve_with_dual(task: Task, *, method: str) -> tuple[Solution, Array]:
     frames, start = _frames(task)
     white, xp = frames.white, frames.white.xp
     if task.tol is None:
-        proof = finish(sharpened(frames), guess_of(white, METHODS[method], None), None)
+        proof = finish_dense(frames, guess_of(white, METHODS[method], None), None)
     else:
         tol = task.tol[:, None]
         guess = guess_of(white, METHODS[method], TOLERANCE_SHARE * tol)
@@ -122,7 +122,7 @@ def _finish_within(frames: Frames, start: Array, guess: Guess, tol: Array, has_d
     white, xp = frames.white, frames.white.xp
 
     def pivot_on() -> Proof:
-        proof = finish(sharpened(frames), guess, tol)
+        proof = finish_dense(frames, guess, tol)
         gap = proven_gap(white, proof.resid, tol)[0]
         return proof._replace(gap=xp.where(proof.exact, proof.gap, gap))
 

@@ -21,7 +21,7 @@ from qrscale.simplex.pivot import (
 )
 
 TIE_ROUNDINGS = 4  # a residual within this many roundings of its own terms is 0
-AT_BOUND = 1e-4  # a solver's dual this near a bound, beside a usual weight, is meant to be on it
+AT_BOUND = 1e-4  # a solver's dual this near a bound, beside the weight, is meant to be on it
 MAX_CONDITION = 1e9  # of a basis whose proof is believed
 LARGEST_BLUR = 1e-13  # of a whitened row, well under the angle at which rows count as parallel
 HIDDEN_SLOPE = 1e-3  # that rounding may hide, beside a row's weight
@@ -81,11 +81,11 @@ def finish(
     frames: Frames,
     guess: Guess,
     tol: Array | None,
-    crossover: Callable[..., Any] = nearest_vertex,
+    crossover: Callable[..., Any]
 ) -> Proof:
     """Pivot from a guess in rounds, until a fresh check finds nothing left to do.
 
-    With `tol`, a member stops short of that once its gap is within it.
+    The guess's duals are within their bounds. With `tol`, a member stops once its gap is within it.
     """
     sizes = frames.raw._replace(columns=abs(frames.raw.columns), y=abs(frames.raw.y))
     white, xp = frames.white, frames.white.xp
@@ -94,17 +94,23 @@ def finish(
     box = Box(*white.dual_bounds(), lengths, frames.rhs_terms, order)
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
     basis, full_rank = crossover(white, resid, lengths)
-    margin = AT_BOUND * xp.minimum(white.w, white.typical(white.w))
-    dual = xp.where(guess.dual > box.low + margin, guess.dual, box.low)
-    dual = xp.where(dual < box.high - margin, dual, box.high)
     setting = Setting(frames, sizes, box, full_rank, tol)
-    checked = while_active(xp, MAX_ROUNDS, _round, (setting,), _unchecked(frames, basis, dual))
+    checked = while_active(xp, MAX_ROUNDS, _round, (setting,), _unchecked(frames, basis, guess.dual))
     coef, resid = checked.coef, checked.resid
     losses = white.losses(resid)
     gap = total(losses - checked.vertex.dual * resid)
     exact = checked.sound & ~checked.endless & _is_balanced(white, checked, total(losses))
     dual = added(checked.vertex.dual, checked.vertex.basis, checked.prices.change)
     return Proof(coef, resid, dual, gap, exact, _is_unique(white, box, checked, exact))
+
+
+def finish_dense(frames: Frames, guess: Guess, tol: Array | None) -> Proof:
+    """`finish` for a guess in single precision, on rows that were whitened in double."""
+    white, xp = frames.white, frames.white.xp
+    (low, high), margin = white.dual_bounds(), AT_BOUND * white.w
+    dual = xp.where(guess.dual > low + margin, guess.dual, low)
+    dual = xp.where(dual < high - margin, dual, high)
+    return finish(_sharpened(frames), guess._replace(dual=dual), tol, nearest_vertex)
 
 
 def _is_balanced(white: Programme, checked: Checked, loss: Array) -> Array:
@@ -119,7 +125,7 @@ def _is_balanced(white: Programme, checked: Checked, loss: Array) -> Array:
     return ((excess <= rounding) & harmless).all(-1, keepdims=True)
 
 
-def sharpened(frames: Frames) -> Frames:
+def _sharpened(frames: Frames) -> Frames:
     """Whitening rounds the rows of nearly collinear columns so much that it hides which depend."""
     raw, white, whitener = frames[:3]
     blurred = EPS * apply(abs(whitener).mT, abs(raw.columns).mean(-1)).max() > LARGEST_BLUR
