@@ -1,4 +1,4 @@
-"""Time fits with absorbed effects, from a frame, beside quantreg's `sfn` on a ready sparse matrix."""
+"""Time absorbed effects, from a frame, beside quantreg's `sfn` on a ready sparse matrix."""
 
 import argparse
 import subprocess
@@ -47,12 +47,19 @@ class Panel(NamedTuple):
 
 def simulated(n: int, *levels: int, balanced: bool = False, counts: bool = False) -> Panel:
     rng, rows = np.random.default_rng([n, *levels]), np.arange(n)
-    codes = [np.sort(rng.integers(levels[0], size=n)), *(rng.integers(k, size=n) for k in levels[1:])]
+    codes = [
+        np.sort(rng.integers(levels[0], size=n)),
+        *(rng.integers(k, size=n) for k in levels[1:]),
+    ]
     if balanced:
         codes[:2] = np.divmod(rows, levels[1])
     X = rng.normal(size=(n, 4))
     signal = X.sum(1) + sum(rng.normal(size=k)[own] for k, own in zip(levels, codes, strict=True))
-    y = rng.poisson(np.exp(signal / 3)) if counts else signal + rng.standard_t(3, n) * (1 + abs(X[:, 0]) / 3)
+    y = (
+        rng.poisson(np.exp(signal / 3))
+        if counts
+        else signal + rng.standard_t(3, n) * (1 + abs(X[:, 0]) / 3)
+    )
     factors = {f"f{j}": own for j, own in enumerate(codes)}
     columns = {f"x{j}": column for j, column in enumerate(X.T)}
     return Panel(pd.DataFrame({"y": y, **columns, **factors}), list(columns), list(factors))
@@ -73,7 +80,9 @@ def panels(folder: Path) -> dict[str, Callable[[], Panel]]:
         "100,000 rows, 20,000 + 2,000": partial(simulated, 100_000, 20_000, 2_000),
         "500,000 rows, 50,000": partial(simulated, 500_000, 50_000),
         "balanced, 50,000 × 10": partial(simulated, 500_000, 50_000, 10, balanced=True),
-        "balanced counts, 20,000 × 10": partial(simulated, 200_000, 20_000, 10, balanced=True, counts=True),
+        "balanced counts, 20,000 × 10": partial(
+            simulated, 200_000, 20_000, 10, balanced=True, counts=True
+        ),
         "flights, carrier + dest + date": partial(flights, folder, "carrier", "dest", "date"),
         "flights, carrier × date": partial(flights, folder, "carrier_date"),
     }
@@ -122,7 +131,9 @@ def main() -> None:
             continue
         panel = make()
         (on_numpy, loss), (on_jax, _) = (time_qrscale(panel, b) for b in ("numpy", "jax"))
-        peer, theirs = time_sfn(panel) if which("Rscript") and not arguments.no_peers else (nan, nan)
+        peer, theirs = (
+            time_sfn(panel) if which("Rscript") and not arguments.no_peers else (nan, nan)
+        )
         ratio = peer / min(on_numpy, on_jax)
         times = map(duration, (on_numpy, on_jax, peer))
         cells = flagged(report.ratio(ratio), ratio < TARGET), f"{theirs / loss - 1:.0e}"

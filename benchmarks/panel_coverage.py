@@ -36,13 +36,21 @@ CASES = [
     Case("t₃, two factors", "firm + year", errors=stats.t(3)),
     Case("χ²₃, unbalanced, weighted", errors=stats.chi2(3), kept=0.7, weighted=True),
     Case("serial, clustered", "firm + year", CLUSTERED, serial=0.5),
-    Case("two-way clusters", "firm + year", (("cluster", ("firm", "year")),), serial=0.4, yearly=0.2),
+    Case(
+        "two-way clusters", "firm + year", (("cluster", ("firm", "year")),), serial=0.4, yearly=0.2
+    ),
     Case("spread 1 + x/2", spread=0.5),
     Case("spread 1 + x/2, jackknife", options=JACKKNIFE, spread=0.5),
 ]
 BOOTSTRAPS = [
-    Case(f"{scheme} bootstrap{way}", options=(("se", "boot"), ("scheme", scheme), ("draws", 40), *by))
-    for scheme, way, by in [("xy", " of firms", CLUSTERED), ("weighted", " of firms", CLUSTERED), ("weighted", "", ())]
+    Case(
+        f"{scheme} bootstrap{way}", options=(("se", "boot"), ("scheme", scheme), ("draws", 40), *by)
+    )
+    for scheme, way, by in [
+        ("xy", " of firms", CLUSTERED),
+        ("weighted", " of firms", CLUSTERED),
+        ("weighted", "", ()),
+    ]
 ]
 
 
@@ -67,15 +75,21 @@ def simulate(case: Case, firms: int, periods: int, rng: np.random.Generator) -> 
 
 
 def trial(case: Case, firms: int, periods: int, seed: int) -> np.ndarray:
-    """(2, k, 2) whether each slope is covered, and its error in standard errors; and if warned."""
+    """(2, k, 2) whether each slope is covered, and whether a bias was noted."""
     frame = simulate(case, firms, periods, np.random.default_rng([periods, seed]))
     with warnings.catch_warnings(action="ignore"):
-        fit = qrscale.rq(f"y ~ x + treated | {case.effects}", frame, TAU, "w" if case.weighted else None, backend="numpy")
+        fit = qrscale.rq(
+            f"y ~ x + treated | {case.effects}",
+            frame,
+            TAU,
+            "w" if case.weighted else None,
+            backend="numpy",
+        )
         summary = fit.summary(**dict(case.options))
     truth = 1 + np.outer(case.errors.ppf(TAU), [case.spread, 0])
     covered = (summary.lower <= truth) & (truth <= summary.upper)
     warned = any("bias" in note for note in summary.notes)
-    return np.array([covered, summary.coef - truth, summary.se, np.full(truth.shape, warned)])
+    return np.array([covered, np.full(truth.shape, warned)])
 
 
 def main() -> None:
@@ -92,15 +106,16 @@ def main() -> None:
         for case, periods in product(cases, arguments.periods):
             shared = ([part] * arguments.samples for part in (case, arguments.firms, periods))
             found = np.array(list(pool.map(trial, *shared, range(arguments.samples), chunksize=10)))
-            covered, bias, se, warned = found.mean(0)
+            covered, warned = found.mean(0)
             cells = (
-                report.flagged(", ".join(f"{100 * share:.1f}" for share in shares), not (shares == shares.clip(*COVERED)).all())
+                report.flagged(
+                    ", ".join(f"{100 * share:.1f}" for share in shares),
+                    not (shares == shares.clip(*COVERED)).all(),
+                )
                 for shares in covered
             )
             print(report.row(case.title, str(periods), *cells, f"{warned.mean():.0%}"), flush=True)
-            if DEBUG: print("      se/sd", (se / found[:, 1].std(0)).round(2).ravel(), "bias/se", (bias / se)[:,0].round(2), "cv", (found[:,2].std(0)/se).round(2).ravel())
 
 
-DEBUG = 1
 if __name__ == "__main__":
     main()

@@ -101,7 +101,7 @@ def devices() -> None:
 @click.option(
     "--se",
     type=click.Choice(["auto", "nid", "iid", "ker", "rank", "boot"]),
-    help="Add standard errors. --cluster, --jackknife and --level imply auto; --draws and --seed, boot.",
+    help="Add standard errors. Their options imply auto, or with --draws or --seed, boot.",
 )
 @click.option(
     "--cluster",

@@ -1,4 +1,4 @@
-"""Awkward panels, checked with no code of the engine's: `python -m tests.panels FIRST COUNT ROWS`."""
+"""Awkward panels, checked independently: `python -m tests.panels FIRST_SEED COUNT ROWS`."""
 
 import sys
 import warnings
@@ -116,9 +116,13 @@ def faults_of(problem, **options):
     resid = y - fitted
     checks = {
         "unproven": not (fit.exact and turned.exact),
-        "objective is not the loss": not np.isclose(fit.objective, w * resid @ (tau - (resid < 0)), 1e-9, 1e-9 * size),
+        "objective is not the loss": not np.isclose(
+            fit.objective, w * resid @ (tau - (resid < 0)), 1e-9, 1e-9 * size
+        ),
         "not optimal": not imbalance(X, y, w, tau, fitted) < 1e-6,
-        "not lowered to the same plane": not np.allclose(fitted, turned.fitted.to_numpy()[::-1][live], 1e-7, 1e-7 * size),
+        "not lowered to the same plane": not np.allclose(
+            fitted, turned.fitted.to_numpy()[::-1][live], 1e-7, 1e-7 * size
+        ),
         "unique in one order only": fit.unique != turned.unique,
     }
     if X.shape[1] <= EXACT_COLUMNS:
@@ -126,7 +130,9 @@ def faults_of(problem, **options):
         least = exact.minimum(tau, np.linalg.lstsq(X.toarray(), fitted)[0])
         lower = exact.minimum(tau * (1 - 2**-40), least.coef)
         checks |= {
-            "above the minimum": not np.isclose(fit.objective, float(least.value), 1e-9, 1e-9 * size),
+            "above the minimum": not np.isclose(
+                fit.objective, float(least.value), 1e-9, 1e-9 * size
+            ),
             "not the lowest": not np.isclose(w @ fitted, w @ (X @ lower.coef), 1e-8, 1e-8 * size),
             "falsely unique": fit.unique and not np.allclose(X @ least.coef, X @ least.rival),
         }

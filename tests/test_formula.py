@@ -156,7 +156,7 @@ def test_text_with_very_many_values_needs_c():
         ("y + z ~ x", "one response"),
         ("y ~ 0", "at least one term"),
         ("x + z", "response ~ terms"),
-        ("y ~ x | z", "response ~ terms"),
+        ("y ~ x | z | z", "after | write factors"),
         ("y ~ x z", "cannot read the formula"),
         ("y ~ log(x", "cannot read the formula"),
     ],

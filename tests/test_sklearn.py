@@ -80,13 +80,15 @@ def test_parallel_grid_search_over_a_pipeline():
     )
 
 
-def test_sparse_input_up_to_the_limit():
+def test_sparse_input_stays_sparse():
     model, thin = QuantileRegressor(alpha=0.01), X * (abs(X) > 1)
     expected = model.fit(thin, y).predict(thin)
     thin = sparse.csr_array(thin)
     np.testing.assert_allclose(model.fit(thin, y).predict(thin), expected)
-    with pytest.raises(ValueError, match="over the limit of 100,000,000"):
-        model.fit(sparse.csr_array((len(y), 10_000)), y)
+    rows = np.arange(30_000)
+    levels, values = sparse.csr_array((rows * 0 + 1.0, (rows, rows // 3))), np.sin(rows)
+    model = QuantileRegressor(alpha=0, fit_intercept=False).fit(levels, values)
+    np.testing.assert_array_equal(model.coef_, np.median(values.reshape(-1, 3), axis=1))
 
 
 def test_solver_names_and_options():

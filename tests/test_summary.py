@@ -117,7 +117,7 @@ def test_a_sandwich_is_computed_once_for_each_set_of_options(monkeypatch):
     fit, cluster = qrscale.fit(X, y, TAU), rng.integers(60, size=len(y))
     plain, clustered = fit.summary(), fit.summary(cluster=cluster)
     assert (fit.summary(cluster=cluster // 2).se != clustered.se).all()
-    monkeypatch.delattr("qrscale.results.summary.sandwich")
+    monkeypatch.delattr("qrscale.results.sandwiches.sandwich")
     monkeypatch.delattr("qrscale.results.summary.solve_sample")
     assert_array_equal(fit.summary(cluster=cluster).se, clustered.se)
     assert (fit.summary(level=0.5).upper < plain.upper).all()

@@ -70,7 +70,7 @@ class Absorption:
             sparse, dense = sparse * wanted[: sparse.shape[1]], dense * wanted[sparse.shape[1] :]
             sparse = csr_array(sparse)
             sparse.eliminate_zeros()
-        self._sparse, self._dense, n = sparse, dense, len(dense)
+        self._sparse, self._dense = sparse, dense
         self._scales = _scales(sparse)
         scaled = sparse.data * self._scales[sparse.indices]
         columns = Compressed(
@@ -87,6 +87,12 @@ class Absorption:
         self.kept = np.append(own, kept)
         self.white, self.raw = Sparse(columns, white), Sparse(columns, dense.compress(kept, axis=1))
         self._means, self._whitener = self._means[:, kept], self._whitener[kept]
+
+    @cached_property
+    def leverages(self) -> np.ndarray:
+        """(n,) about, as if the sparse columns were uncorrelated."""
+        squares, dense = self.white.sparse.matrix.power(2), self.white.dense
+        return squares @ (1 / squares.sum(0)) + np.vecdot(dense, dense) / len(dense)
 
     @property
     def whitener(self) -> Operator:

@@ -77,7 +77,7 @@ class Compressed:
         return _weighted(self.matrix, weights).T @ rows
 
     def gram(self, weights: np.ndarray) -> Gram:
-        first, others, squares = self._parts
+        _, others, squares = self._parts
         both = self._by_column @ _weighted(others, weights)
         return Gram(squares @ weights, both[: self.levels], both[self.levels :])
 

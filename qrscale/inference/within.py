@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrscale.backend.primitives import TINY
+from qrscale.backend.primitives import EPS, TINY
 from qrscale.design.sparse import Sparse
 from qrscale.inference import hessians
 from qrscale.inference.density import edges_of, halved_to_fit
@@ -22,9 +22,12 @@ from qrscale.models import solve_sample
 PRIOR_ROWS = 3  # a level of so many rows has a scale halfway to the common one
 CHANCE = 3.0  # twice the mean square of those slopes where the spread is the same throughout
 MOST_SPREAD = 1.5  # by which the columns may move the logarithm of a row's scale
-TRUSTED_ROWS = 100  # near the plane for each column: a count of so many is as good as the model
+TRUSTED_ROWS = 50  # near the plane for each column: a count of so many is as good as the model
 LEAST_ROWS = 12  # under the kernel
-LEAST_DENSITY = 0.01  # of the mean, so that every level has a mean
+# Real responses are lumpy, so the window is up to so many times the usual one, and reaches so far
+# into the tail. But where a level has hardly a row in it, the density falls off too quickly.
+WIDEST, TAIL_SHARE = 4.0, 0.6
+LEAST_DENSITY = 1e-9  # of the mean, so that every level has a weighted mean
 LEAST_LEFT = 0.1  # of a row, that its effects are taken to leave
 BIAS = 0.35  # times the spread's slope and the sparsity, over the rows of a level
 SKEW = 0.3  # beside abs(1 - 2 tau): even a median is biased if the errors are skewed
@@ -48,19 +51,20 @@ def linearised(panel: Panel, t: int, h: float, se: str | None) -> Linearised:
     h, ties = halved_to_fit(tau, h).item(), part.copies @ on_plane
     heaped = bool(hessians.is_heap(rows, ties - panel.columns.width, h))
     psi, scale, spread = _duals(panel, tau, residuals), *_scales(panel, residuals)
+    share = min(panel.columns.width / rows.n, 1)  # of the rows, that the effects pass through
     if se is None:
+        h = max(h, min(h * min(2 * h / share, WIDEST), TAIL_SHARE * rows.tail[t]))
         density, near = _density(
             panel, residuals / scale, psi - tau + 1, h, max(ties - panel.rank, 0)
         )
         Z = panel.within(part.weight / scale)
-        density = _steadied(panel, density, near) / scale
+        density = _steadied(panel, density / scale, 1 / scale, near)
     else:
         density, near = (_gaussian if se == "ker" else _local)(panel, t, residuals, h), np.inf
-        floor = 1e-9 * np.nanmean(density) + TINY
+        floor = LEAST_DENSITY * np.nanmean(density) + TINY
         Z = panel.within(part.weight * (np.nan_to_num(density) + floor))
     hessian = Z.T * (part.weight * density) @ Z
     sparsity = 1 / (np.average(density, weights=part.weight) + TINY)
-    share = min(panel.columns.width / rows.n, 1)
     bias = BIAS * (abs(1 - 2 * tau) + SKEW) * share * sparsity * spread
     return Linearised(psi, Z, hessian, near, heaped, bias)
 
@@ -87,7 +91,9 @@ def _scales(panel: Panel, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray
     slopes = (part.weight * off * (logs - mean - sums / (counts + TINY))) @ panel.Z
     slopes *= 1 - CHANCE * len(slopes) / max(slopes @ slopes, CHANCE * len(slopes))
     within = (panel.Z @ slopes).clip(-MOST_SPREAD, MOST_SPREAD)
-    return np.exp(mean + sums / (counts + PRIOR_ROWS) + within), slopes
+    # A row's own residual is left out, or the kernel would stretch it away from the plane.
+    level = (sums - off * (logs - mean)) / (counts - off + PRIOR_ROWS)
+    return np.exp(mean + level + within), slopes
 
 
 def _density(
@@ -117,14 +123,13 @@ def _density(
     return 0.75 / width * kernel, near
 
 
-def _steadied(panel: Panel, density: np.ndarray, near: float) -> np.ndarray:
-    """The density over 1 - leverage, drawn to its mean where the rows near the plane are few."""
+def _steadied(panel: Panel, density: np.ndarray, model: np.ndarray, near: float) -> np.ndarray:
+    """The density over 1 - leverage, drawn to a multiple of `model` where near rows are few."""
     part, left = panel.rows.whole, panel.left
-    mean = (density @ part.weight) / (left @ part.weight)
+    model = model * ((density @ part.weight) / ((left * model) @ part.weight + TINY))
     leverage = np.vecdot(panel.Z, panel.Z) * panel.rows.n / (near + TINY)
-    return mean + (density / np.maximum(left, LEAST_LEFT) - mean) / (
-        1 + (TRUSTED_ROWS * leverage) ** 2
-    )
+    trust = 1 / (1 + np.minimum(TRUSTED_ROWS * leverage, 1 / EPS) ** 2)
+    return model + trust * (density / np.maximum(left, LEAST_LEFT) - model)
 
 
 def _gaussian(panel: Panel, t: int, residuals: np.ndarray, h: float) -> np.ndarray:

@@ -30,7 +30,7 @@ class Layout(NamedTuple):
             columns = np.arange(sparse.shape[1] + X.shape[1])
             return cls(sparse, len(largest(factors).levels), np.ascontiguousarray(X), columns)
         X = side_by_side(dummies(factors), X) if factors else X
-        (n, p), counts = X.shape, np.bincount(X.indices, minlength=X.shape[1])
+        n, counts = X.shape[0], np.bincount(X.indices, minlength=X.shape[1])
         thin = counts <= DENSE_SHARE * n
         if not counts[thin].any():
             thin[np.where(counts > 0, counts, n + 1).argmin()] = True

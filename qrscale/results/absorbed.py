@@ -27,7 +27,7 @@ class AbsorbedFit(Fit):
 
     @property
     def effects(self) -> dict[str, Any]:
-        """For each factor and each slope by level, a Series of its levels, or a column for each tau.
+        """For each factor and each slope by level, a Series, or a column for each tau.
 
         The factor with most levels has the intercept, and the first level of each other is 0.
         """
@@ -68,7 +68,8 @@ class AbsorbedFit(Fit):
 
     def predict_interval(self, new: Any, **options: Any) -> Any:
         raise ValueError(
-            "absorbed effects have no standard errors, so predictions have no limits; write the factors as terms, as in C(firm)"
+            "absorbed effects have no standard errors, so predictions have no limits; "
+            "write the factors as terms, as in C(firm)"
         )
 
     def plot_lines(self, x: Any = None, *, ax: Any = None) -> Any:
@@ -76,31 +77,34 @@ class AbsorbedFit(Fit):
 
     def caveats(self) -> Iterator[str]:
         yield from super().caveats()
-        factors, spare = self.sample.factors, np.isnan(self.level_coef[0]).sum()
+        factors = self.sample.factors
+        spare = np.isnan(self.level_coef[0]).sum() - (len(factors) - 1)
         for factor in factors:
             rows, name = self._rows_in(factor), factor.names[0]
             if idle := np.count_nonzero(rows == 0):
                 yield f"dropped {counted(idle, 'level')} of {name} without weight, with NaN effects"
             if single := np.count_nonzero(rows == 1):
                 yield (
-                    f"{name} has {counted(single, 'level')} of a single row, which is fitted "
-                    "exactly and tells nothing of the coefficients"
+                    f"{name} has {counted(single, 'level')} of a single row: such a row is fitted "
+                    "exactly, and tells nothing of the coefficients"
                 )
             spare -= idle
             for name, slope in zip(factor.names[1:], factor.slopes, strict=True):
                 flat = ~self._varies(factor, slope)
                 spare -= flat.sum()
                 if constant := np.count_nonzero(flat & (rows > 0)):
-                    yield f"{name} is NaN in {counted(constant, 'level')}, where its variable is constant"
-        if (spare := spare - len(factors) + 1) > 0:
+                    levels = counted(constant, "level")
+                    yield f"{name} is NaN in {levels} where its variable is constant"
+        if spare > 0:
+            names = listing([name for factor in factors for name in factor.names])
             yield (
-                f"the factors {listing([factor.names[0] for factor in factors])} are nested or "
-                f"not connected, so {counted(spare, 'more effect')} than usual had to be set to 0; "
-                "the coefficients do not depend on which"
+                f"the effects {names} overlap, or are nested or not connected, so "
+                f"{counted(spare, 'more level')} had to be set to 0, which changes no slope"
             )
 
     def _collinear_caveat(self, names: list[str]) -> str:
-        return f"dropped as collinear or absorbed by the effects, with NaN coefficients: {listing(names)}"
+        cause = "collinear or absorbed by the effects"
+        return f"dropped as {cause}, with NaN coefficients: {listing(names)}"
 
     def _rows_in(self, factor: Factor) -> np.ndarray:
         """(levels,) of positive weight, where a frequency weight counts as so many."""

@@ -79,9 +79,10 @@ def _one_way(
     notes += _density_caveats(rows, se, covariance, heaped)
     if halves is None and (biased := abs(bias) > RIVAL_BIAS * covariance.se).any():
         notes.append(
-            f"with {rows.n / fit.panel.columns.width:,.0f} rows for each effect and a spread that "
-            f"depends on the columns, the bias of {checks.named(rows, biased.any(axis=0))} may rival "
-            f"the standard error {at(rows.tau, biased.any(axis=1))}; the option jackknife removes most of it"
+            f"with {rows.n / fit.panel.columns.width:,.0f} rows for each effect, and a spread that "
+            f"depends on the columns, the bias of {checks.named(rows, biased.any(axis=0))} may "
+            f"rival the standard error {at(rows.tau, biased.any(axis=1))}; "
+            "the option jackknife corrects for it"
         )
     support = replace(support, most_df=np.minimum(support.most_df, df))
     return Errors(covariance, support, tuple(notes), halves and halves.shift)

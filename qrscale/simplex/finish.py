@@ -77,12 +77,7 @@ class Proof(NamedTuple):
     unique: Array  # (B, 1)
 
 
-def finish(
-    frames: Frames,
-    guess: Guess,
-    tol: Array | None,
-    crossover: Callable[..., Any]
-) -> Proof:
+def finish(frames: Frames, guess: Guess, tol: Array | None, crossover: Callable[..., Any]) -> Proof:
     """Pivot from a guess in rounds, until a fresh check finds nothing left to do.
 
     The guess's duals are within their bounds. With `tol`, a member stops once its gap is within it.
@@ -95,7 +90,9 @@ def finish(
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
     basis, full_rank = crossover(white, resid, lengths)
     setting = Setting(frames, sizes, box, full_rank, tol)
-    checked = while_active(xp, MAX_ROUNDS, _round, (setting,), _unchecked(frames, basis, guess.dual))
+    checked = while_active(
+        xp, MAX_ROUNDS, _round, (setting,), _unchecked(frames, basis, guess.dual)
+    )
     coef, resid = checked.coef, checked.resid
     losses = white.losses(resid)
     gap = total(losses - checked.vertex.dual * resid)

@@ -1,6 +1,7 @@
 """What follows the bar in "y ~ x | firm + industry:year + firm[t]"."""
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from formulaic.errors import FormulaicError
@@ -53,7 +54,7 @@ def _split(text: str, separator: str) -> list[str]:
     while BRACKETED.search(masked):
         masked = BRACKETED.sub(_blank, masked)
     cuts = [-1, *(at for at, symbol in enumerate(masked) if symbol == separator), len(text)]
-    return [text[start + 1 : stop].strip() for start, stop in zip(cuts, cuts[1:], strict=False)]
+    return [text[start + 1 : stop].strip() for start, stop in pairwise(cuts)]
 
 
 def _blank(found: re.Match[str]) -> str:
