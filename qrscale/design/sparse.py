@@ -4,6 +4,7 @@ The solvers take its matrices for dense ones of shape (1, ., .), and only multip
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +95,8 @@ class Operator(NamedTuple):
         return self.times(column.ravel())[None, :, None]
 
 
-class Inverse(NamedTuple):
+@dataclass(frozen=True)
+class Inverse:
     """Of a basis: that of an earlier one, as LU factors, less `edges`' `changes`."""
 
     lu: Any
@@ -136,7 +138,8 @@ class Inverse(NamedTuple):
         return np.square(self.sketch).mean(0, keepdims=True)
 
     def less(self, edge: np.ndarray, change: np.ndarray) -> Inverse:
-        return self._replace(
+        return replace(
+            self,
             edges=np.vstack([self.edges, edge]),
             changes=np.vstack([self.changes, change]),
             sketch=self.sketch - self.noise @ edge.T * change,

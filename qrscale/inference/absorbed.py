@@ -1,6 +1,6 @@
 """Sandwich covariances of the coefficients beside absorbed effects."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csc_array
@@ -30,12 +30,13 @@ def absorbed_sandwich(
     panel: Panel, se: str | None, rule: str, clusters: Clusters | None, halves: Halves | None
 ) -> AbsorbedSandwich:
     """Of the coefficients, or with `halves` of their jackknife."""
-    rows, part, codes = panel.rows, panel.rows.whole, clusters and clusters.codes
+    rows, part = panel.rows, panel.rows.whole
+    codes, count = (None, None) if clusters is None else (clusters.codes, len(clusters))
     left = np.maximum(panel.left_of_rows(codes), LEAST_LEFT) * (1 - rows.p / rows.n)
     if clusters is not None:
         members = csc_array((part.weight / np.sqrt(left), codes, np.arange(len(left) + 1)))
 
-    def at(t: int) -> tuple[np.ndarray, ...]:
+    def at(t: int) -> tuple[Any, ...]:
         own = linearised(panel, t, bandwidth(rows.tau[t], rows.n, rule).item(), se)
         bread = rows.basis @ inverse(own.hessian[None])[0]
         scores = own.psi[:, None] * own.Z
@@ -63,7 +64,7 @@ def absorbed_sandwich(
         coupling = coupling / sizes / sizes[:, None]
     else:
         root, coupling = _cluster_root(clusters, meat), np.ones((len(df), len(df)))
-    covariance = Covariance(bread @ root, coupling, clusters and len(clusters))
+    covariance = Covariance(bread @ root, coupling, count)
     return AbsorbedSandwich(covariance, heaped, df, bias @ rows.basis.T)
 
 

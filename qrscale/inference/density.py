@@ -60,7 +60,7 @@ def _proven(solution: Solution) -> np.ndarray:
     return np.where(solution.exact[..., None], solution.coef, np.nan)
 
 
-def edges_of(tau: np.ndarray, h: np.ndarray) -> np.ndarray:
+def edges_of(tau: np.ndarray, h: np.ndarray | float) -> np.ndarray:
     return np.stack([tau - h, tau + h])
 
 

@@ -44,7 +44,7 @@ class Halves:
         if (lost := np.isnan(solution.coef).any(axis=0)).any():
             names = listing([sample.names[j] for j in np.flatnonzero(lost)])
             raise ValueError(
-                f"the jackknife needs columns that vary in both halves of the levels, unlike {names}"
+                f"the jackknife needs columns to vary in both halves of the levels, unlike {names}"
             )
         if not solution.exact.all():
             raise ValueError("the jackknife's fit to half of the rows could not be proven")

@@ -27,6 +27,9 @@ LEAST_ROWS = 12  # under the kernel
 # Real responses are lumpy, so the window is up to so many times the usual one, and reaches so far
 # into the tail. But where a level has hardly a row in it, the density falls off too quickly.
 WIDEST, TAIL_SHARE = 4.0, 0.6
+# Rows on one side only show the density some way off the plane, at a mean distance of 3/8. This
+# takes half of that bias out; all of it would double the noise.
+TILT = 3.0
 LEAST_DENSITY = 1e-9  # of the mean, so that every level has a weighted mean
 LEAST_LEFT = 0.1  # of a row, that its effects are taken to leave
 BIAS = 0.35  # times the spread's slope and the sparsity, over the rows of a level
@@ -118,7 +121,8 @@ def _density(
         width = distances[order_statistics(distances, copies, np.array(place))]
     else:
         width = np.partition(distances, place)[place]
-    kernel = counted * np.maximum(1 - np.square(np.minimum(abs(residuals) / width, 1)), 0)
+    distance = np.minimum(abs(residuals) / width, 1)
+    kernel = counted * (1 - distance**2) * (1 + TILT * abs(2 * above) * off * (3 / 8 - distance))
     near = (kernel @ part.weight) ** 2 / (kernel**2 @ (part.weight * part.scale) + TINY)
     return 0.75 / width * kernel, near
 

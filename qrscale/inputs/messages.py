@@ -12,7 +12,7 @@ def listing(items: Sequence[Any], show: Callable[[Any], str] = repr) -> str:
     return ", ".join(map(show, items[:NAMES_LISTED])) + (f" and {more:,} more" if more > 0 else "")
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: Any, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

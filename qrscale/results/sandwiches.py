@@ -1,6 +1,6 @@
 """A fit's sandwich covariances, each computed once, and what its caller must be told of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
@@ -44,7 +44,8 @@ def errors_of(
     ]
     if (key := (se, rule, *digests)) not in fit._sandwiches:
         halves = None if periods is None else Halves(fit.panel, periods)
-        found = [_one_way(fit, rows, se, rule, way, halves) for way in ways or [None]]
+        each: Sequence[Clusters | None] = ways or (None,)
+        found = [_one_way(fit, rows, se, rule, way, halves) for way in each]
         if len(ways) == 2:
             cells = _one_way(fit, rows, se, rule, ways[0].crossed(ways[1]), halves)
             fewer, more = found if len(ways[0]) <= len(ways[1]) else found[::-1]
@@ -85,7 +86,7 @@ def _one_way(
             "the option jackknife corrects for it"
         )
     support = replace(support, most_df=np.minimum(support.most_df, df))
-    return Errors(covariance, support, tuple(notes), halves and halves.shift)
+    return Errors(covariance, support, tuple(notes), None if halves is None else halves.shift)
 
 
 def _density_caveats(
