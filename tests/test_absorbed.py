@@ -113,6 +113,12 @@ def test_arrays_take_labels_in_any_container(panel):
         fit.predict(X)
 
 
+def test_a_level_that_is_spelt_twice_is_noted(panel):
+    panel.loc[:5, "firm"] = "F03 "
+    with pytest.warns(UserWarning, match="fitted apart"):
+        qrscale.rq("y ~ x | firm", panel)
+
+
 def test_a_dot_leaves_out_what_is_absorbed(panel):
     assert qrscale.rq("y ~ . | firm + year", panel[["y", "x", "firm", "year"]]).names == ("x",)
 
@@ -177,6 +183,7 @@ def test_a_penalty_spares_the_effects(panel):
     ("request_", "message"),
     [
         (lambda d: qrscale.rq("y ~ x | firm^year", d), "cannot absorb 'firm\\^year'"),
+        (lambda d: qrscale.rq("y ~ lag(y) | firm", d), "make the lag a column"),
         (lambda d: qrscale.rq("y ~ x |", d), "cannot absorb ''"),
         (lambda d: qrscale.rq("y ~ x | frim", d), "did you mean 'firm'"),
         (lambda d: qrscale.rq("y ~ x | firm[kind]", d), "the slope 'kind'"),

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_array
 
 import qrscale
 
@@ -87,6 +88,12 @@ def test_the_jackknife_is_twice_the_fit_less_its_halves():
         qrscale.rq("y ~ x + z | firm", half, [0.1, 0.5]).coef
         for _, half in panel.groupby(panel.year < 10)
     ]
+    with pytest.warns(UserWarning, match="bias of 'x'"):
+        fit.bootstrap(2, cluster="firm")
+    assert (
+        fit.plot(jackknife="year")[0].lines[0].get_ydata()[0]
+        == fit.summary(jackknife="year").coef[0, 0]
+    )
     summary = pickle.loads(pickle.dumps(fit.summary(jackknife="year")))
     np.testing.assert_allclose(summary.coef, 2 * fit.coef - np.mean(halves, axis=0))
     np.testing.assert_allclose(
@@ -106,6 +113,37 @@ def test_draws_are_refits(scheme, cluster, backend):
     w = draws.weights(2)
     refit = qrscale.rq("y ~ x + z + C(firm) + C(year)", panel[w > 0], TAU, w[w > 0])
     np.testing.assert_allclose(draws.coef[2], refit.coef[:, 1:3], rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("years", "options", "message"),
+    [
+        (2, {}, "a level has about 2 rows, and less than one in the tail"),
+        (12, {"jackknife": True}, "half of a level has about 6 rows"),
+        (12, {"se": "nid"}, "too short for se='nid'"),
+    ],
+)
+def test_levels_that_are_too_short_are_noted(years, options, message):
+    with pytest.warns(UserWarning, match=message):
+        qrscale.rq("y ~ x | firm", simulate(80, years), 0.9).summary(**options)
+
+
+@pytest.mark.parametrize(
+    ("dummy", "cluster", "message"),
+    [("year == 3", None, "so few rows"), ("year > 9", "firm", "a single cluster decides")],
+)
+def test_a_dummy_for_one_row_or_firm_has_no_error(dummy, cluster, message):
+    panel = simulate(40, 20).eval(f"z = 1.0 * ((firm == 0) & ({dummy}))")
+    with pytest.warns(UserWarning, match=message):
+        summary = qrscale.rq(FORMULA, panel).summary(cluster=cluster)
+    assert np.isnan(summary.se).tolist() == [False, True]
+
+
+def test_sparse_columns_beside_a_factor_that_is_clustered_by_name():
+    panel = simulate(30, 20)
+    fit = qrscale.fit(csr_array(panel[["x", "z"]]), panel.y, absorb=panel[["firm", "year"]])
+    expected = qrscale.rq(FORMULA, panel).summary(cluster="firm").se
+    np.testing.assert_allclose(fit.summary(cluster="firm").se, expected)
 
 
 def test_tests_and_plots_take_the_other_terms():
@@ -129,6 +167,8 @@ def test_tests_and_plots_take_the_other_terms():
         (lambda fit: fit.summary(cluster=["firm", "year", "x"]), "one or two columns"),
         (lambda fit: fit.summary("boot", jackknife=True), "jackknife cannot be used"),
         (lambda fit: fit.summary(jackknife="year"), "both halves of the levels, unlike 'late'"),
+        (lambda fit: fit.summary(jackknife="firm"), "constant within each level"),
+        (lambda fit: fit.summary(jackknife=np.arange(200).astype(str)), "numbers or dates"),
         (lambda fit: fit.predict_interval({"x": 1}), "no standard errors"),
         (
             lambda fit: fit.test_nested(qrscale.rq("y ~ x | year", fit.source.table)),

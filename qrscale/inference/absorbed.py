@@ -12,11 +12,15 @@ from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import bandwidth
 from qrscale.inference.jackknife import Halves
 from qrscale.inference.panel import Panel
+from qrscale.inference.rows import SCARCE_TAIL
 from qrscale.inference.sandwich import inverse
-from qrscale.inference.within import LEAST_LEFT, linearised
+from qrscale.inference.within import LEAST_LEFT, Linearised, linearised
 
-DF_PER_NEAR_ROW = 1.5  # so t allows for a density that is counted from so many rows
+DF_PER_NEAR_ROW = 0.8  # so t allows for a density that is counted from so many rows
 LEAST_DF = 4
+# A cluster of more leverage draws the fit so that its score is often 0. Its square then counts as
+# at least this share of what independent rows would give.
+HEAVY_CLUSTER, LEAST_SQUARE = 0.1, 0.5
 
 
 class AbsorbedSandwich(NamedTuple):
@@ -46,6 +50,7 @@ def absorbed_sandwich(
             meat = members @ scores
         elif se is None or halves is not None:
             meat = scores.T * (part.weight * part.scale / left) @ scores
+            meat += _unseen(panel, own, rows.tail[t], left)
         else:
             meat = rows.tau[t] * (1 - rows.tau[t]) * own.Z.T * (part.weight * part.scale) @ own.Z
         psi = (own.psi * np.sqrt(part.weight * part.scale)).astype(np.float32)
@@ -63,9 +68,18 @@ def absorbed_sandwich(
         sizes = np.sqrt(coupling.diagonal().astype(float)) + TINY**0.25
         coupling = coupling / sizes / sizes[:, None]
     else:
-        root, coupling = _cluster_root(clusters, meat), np.ones((len(df), len(df)))
+        root, coupling = _cluster_root(clusters, meat, se is None), np.ones((len(df), len(df)))
     covariance = Covariance(bread @ root, coupling, count)
     return AbsorbedSandwich(covariance, heaped, df, bias @ rows.basis.T)
+
+
+def _unseen(panel: Panel, own: Linearised, tail: float, left: np.ndarray) -> np.ndarray:
+    """What the meat gains if a small group's rows, which draw the fit, have the usual score."""
+    part, squares = panel.rows.whole, own.psi**2
+    usual = (squares @ part.copies) / (panel.left @ part.copies)
+    doubt = np.square(SCARCE_TAIL / tail * np.vecdot(panel.Z, panel.Z) * part.scale)
+    gain = doubt / (1 + doubt) * (usual - squares / left)
+    return own.Z.T * (part.weight * part.scale * gain) @ own.Z
 
 
 def _symmetric_root(meat: np.ndarray) -> np.ndarray:
@@ -74,11 +88,17 @@ def _symmetric_root(meat: np.ndarray) -> np.ndarray:
     return vectors * np.sqrt(np.maximum(values, 0))[:, None] @ vectors.mT
 
 
-def _cluster_root(clusters: Clusters, sums: np.ndarray) -> np.ndarray:
+def _cluster_root(clusters: Clusters, sums: np.ndarray, guarded: bool) -> np.ndarray:
     """(k, p, m) from the sums (k, G, p)."""
     k, _, p = sums.shape
     sums = sums.swapaxes(0, 1).copy()
     clusters.correct(sums, 0)
+    cluster, leverage, direction = clusters.leverages
+    heavy, tau = (leverage > HEAVY_CLUSTER) & guarded, clusters.rows.tau
+    least = LEAST_SQUARE * np.outer(leverage[heavy], tau * (1 - tau))
+    direction = direction[heavy, None]
+    lacking = np.maximum(least - np.vecdot(sums[cluster[heavy]], direction) ** 2, 0)
+    sums = np.concatenate([sums, np.sqrt(lacking)[..., None] * direction])
     flat = sums.reshape(-1, k * p)
     flat = np.linalg.qr(flat, mode="r") if len(flat) > SUMS_PER_COLUMN * k * p else flat
     return flat.T.reshape(k, p, -1)

@@ -13,6 +13,8 @@ from qrscale.inputs.factors import dummies, largest, spans
 from qrscale.inputs.sample import Sample
 from qrscale.inputs.sparsity import as_dense, on_host
 
+SOLE = 0.74  # of the leverage of a dummy for one row or cluster: its effects take the rest
+
 
 def within_levels(sample: Sample) -> tuple[np.ndarray, Compressed]:
     """What the factors leave of X, and their independent columns in the rows that have weight."""
@@ -35,7 +37,7 @@ class Panel:
         self.estimate, self.effects, self.factors = estimate, np.nan_to_num(effects), sample.factors
         left, self.columns = within_levels(sample)
         within = replace(sample, X=left, factors=())
-        self.rows = Rows(Estimate(within, estimate.tau, estimate.coef, estimate.options))
+        self.rows = Rows(Estimate(within, estimate.tau, estimate.coef, estimate.options), SOLE)
         self.used = self.rows.used
         self.X, self.dummies = on_host(sample.X)[self.used], dummies(self.factors)[self.used]
         self.level = largest(self.factors).codes[self.used].astype(np.intp)
@@ -65,9 +67,15 @@ class Panel:
         """(n,) the sum of the values over each row's level of the largest factor."""
         return np.bincount(self.level, values)[self.level]
 
+    @cached_property
+    def periods(self) -> float:
+        """The rows in the level of a typical row."""
+        copies = self.rows.whole.copies
+        return float(np.average(self.by_level(copies), weights=copies))
+
     def left_of_rows(self, clusters: np.ndarray | None = None) -> np.ndarray:
         """(n,) about 1 - leverage, of the levels that do not lie within one cluster."""
-        part, left = self.rows.whole, np.ones(len(self.X))
+        part, left = self.rows.whole, np.ones(self.rows.length)
         unclaimed = float(self.columns.width)  # nested factors have fewer effects than levels
         for factor, _ in spans(self.factors):
             codes = factor.codes[self.used].astype(np.intp)

@@ -77,13 +77,15 @@ class Rows:
     Sums are taken over z = basis'x, so that an ill-conditioned design costs no accuracy.
     """
 
-    def __init__(self, estimate: Estimate) -> None:
+    def __init__(self, estimate: Estimate, sole: float = FULL_LEVERAGE) -> None:
+        """Rows or a cluster with this `sole` share of a direction's leverage decide it."""
         sample = estimate.sample
         if sample.factors:
             raise ValueError(
                 "this is not offered with absorbed effects; write them as terms, as in C(firm)"
             )
         self.estimate, self.tau, self.coef = estimate, estimate.tau, estimate.coef
+        self.sole = sole
         self.tail = np.minimum(self.tau, 1 - self.tau)
         self.repeated = sample.weighted and sample.weight_type == "frequency"
         self.sampled = sample.weighted and not self.repeated

@@ -123,7 +123,7 @@ def support_of(rows: Rows, clusters: Clusters | None, method: str | None) -> Sup
     thin = scarce = (none,) * len(rows.tau)
     if clusters is not None:
         owner, leverage, axes = clusters.leverages
-        lone, shared = axes[leverage > FULL_LEVERAGE], leverage <= FULL_LEVERAGE
+        lone, shared = axes[leverage > rows.sole], leverage <= rows.sole
         if method in (None, "boot"):
             heavy = Units(
                 axes[shared] * np.sqrt(leverage[shared, None]),
@@ -161,9 +161,10 @@ def sole_rows(rows: Rows, limits: np.ndarray) -> list[Units]:
     @cache  # many quantiles have the same rows
     def of_heaviest(count: int) -> Units:
         Z, copies, theirs = heavy[order[:count]], repeats[order[:count]], np.empty((rows.p, 0))
-        if copies @ np.vecdot(Z, Z) > FULL_LEVERAGE:
+        if copies @ np.vecdot(Z, Z) > rows.sole:
             values, vectors = np.linalg.eigh(Z.T * copies @ Z)
-            theirs = vectors[:, values > FULL_LEVERAGE]
+            theirs = vectors[:, values > rows.sole]
+            theirs = theirs / values[values > rows.sole] ** 0.25  # so that their shares sum to 1
         Z = Z @ theirs
         bearing = np.flatnonzero(np.vecdot(Z, Z) > 1 - FULL_LEVERAGE)
         each, many = np.arange(len(bearing)), SPREAD_SHARE * rows.n

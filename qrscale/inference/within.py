@@ -28,8 +28,8 @@ LEAST_ROWS = 12  # under the kernel
 # into the tail. But where a level has hardly a row in it, the density falls off too quickly.
 WIDEST, TAIL_SHARE = 4.0, 0.6
 # Rows on one side only show the density some way off the plane, at a mean distance of 3/8. This
-# takes half of that bias out; all of it would double the noise.
-TILT = 3.0
+# takes most of that bias out; all of it would double the noise.
+TILT = 4.0
 LEAST_DENSITY = 1e-9  # of the mean, so that every level has a weighted mean
 LEAST_LEFT = 0.1  # of a row, that its effects are taken to leave
 BIAS = 0.35  # times the spread's slope and the sparsity, over the rows of a level

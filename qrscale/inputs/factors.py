@@ -105,6 +105,8 @@ def read_absorb(absorb: Any, rows: int, **others: Any) -> list[Labelled]:
         absorb = {
             name: at.array for name, at in select(table, column_names(table), "absorb").items()
         }
+    if getattr(absorb, "ndim", 1) == 2:
+        absorb = list(absorb.T)
     if isinstance(absorb, Mapping):
         named = list(absorb.items())
     else:

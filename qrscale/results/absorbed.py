@@ -66,6 +66,12 @@ class AbsorbedFit(Fit):
         values = determined(*self._quantiles(new, unseen, absorb), "nan")
         return self._distribution(values, index_of(new), unseen)
 
+    def row_labels(self, value: Any, name: str) -> np.ndarray:
+        given = {factor.names[0]: factor for factor in self.sample.factors}
+        if self.source.model is None and isinstance(value, str) and value in given:
+            return given[value].levels.to_numpy()[given[value].codes]
+        return super().row_labels(value, name)
+
     def predict_interval(self, new: Any, **options: Any) -> Any:
         raise ValueError(
             "absorbed effects have no standard errors, so predictions have no limits; "
@@ -181,7 +187,7 @@ class AbsorbedGroups(Groups):
         model = self.source.model
         assert model is not None
         X, codes = model.design(table, unseen, own), self._level_codes(table, own)
-        given, usable = model.labelled_in(table, unseen, own)
+        given, usable = model.labelled_in(table, unseen)
         values, broken = np.full((len(X), self.tau.size), np.nan), np.zeros(len(X), bool)
         place = usable.cumsum() - 1
         for group, rows in rows_by_group(np.where(usable, groups, -1), ~self.empty):

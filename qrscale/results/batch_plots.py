@@ -31,7 +31,8 @@ def plot_batch(
     values = [batch.solution.coef]
     if band or summary_options:
         summary = batch.summary(**summary_options)
-        values += [end.reshape(values[0].shape) for end in (summary.lower, summary.upper)]
+        drawn = summary.coef, summary.lower, summary.upper
+        values = [part.reshape(values[0].shape) for part in drawn]
     curves, ordered = np.array(values)[:, :, order], batch._scale()
     by_tau = across == "tau" or (across is None and ordered is None and len(tau) > 1)
     if by_tau:

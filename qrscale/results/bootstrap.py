@@ -24,6 +24,7 @@ from qrscale.models.dummies import as_best_solved
 from qrscale.results import checks
 from qrscale.results.checks import at
 from qrscale.results.fit import Fit
+from qrscale.results.sandwiches import short_panel_caveats
 from qrscale.results.stored import Stored
 from qrscale.results.summary import Interval, Summary, as_coef, critical
 lazy from qrscale.inference.mcmb import mcmb_draws
@@ -186,6 +187,7 @@ def bootstrap_quietly(
     notes = [
         *checks.support_caveats(rows, support),
         *draw_caveats(rows, deviations, support),
+        *short_panel_caveats(fit, rows),
     ]
     if scheme == "mcmb" and (rows.n < CHAIN_ROWS * rows.p or support.has_scarce_rows):
         notes.append("scheme 'mcmb' overstates the errors of columns that few rows support")

@@ -50,7 +50,8 @@ def plot_coefficients(
     coef, least_squares = fit.solution.coef[order], _least_squares(fit)
     if band := bool(summary_options) or (band and fit.penalty is None):
         summary = fit.summary(**summary_options)
-        lower, upper = (np.atleast_2d(end)[order] for end in (summary.lower, summary.upper))
+        drawn = summary.coef, summary.lower, summary.upper
+        coef, lower, upper = (np.atleast_2d(values)[order] for values in drawn)
         band_label = f"{100 * summary.level:g}% pointwise band"
 
     axes = titled_panels(fit, chosen, ax)

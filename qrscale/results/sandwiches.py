@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qrscale.inference.clusters import Clusters
 from qrscale.inference.covariance import Covariance
+from qrscale.inference.density import BANDWIDTHS, bandwidth
 from qrscale.inference.rows import Rows
 from qrscale.inference.sandwich import sandwich
 from qrscale.inference.support import Support, support_of
@@ -18,8 +19,10 @@ from qrscale.results.checks import at
 from qrscale.results.fit import Fit
 lazy from qrscale.inference.absorbed import absorbed_sandwich
 lazy from qrscale.inference.jackknife import Halves
+lazy from qrscale.inference.panel import Panel
 
 RIVAL_BIAS = 0.5  # standard errors: with so much, a 95% interval covers 92%
+WINDOW_ROWS = 5  # of a level, with which the named sandwiches cover
 
 
 class Errors(NamedTuple):
@@ -27,6 +30,7 @@ class Errors(NamedTuple):
     support: Support
     notes: tuple[str, ...]
     shift: np.ndarray | None = None  # (k, rank) of the coefficients, by the jackknife
+    bias: np.ndarray | None = None  # (k, rank) about, from absorbing short levels
 
 
 def errors_of(
@@ -78,15 +82,34 @@ def _one_way(
         )
     covariance, heaped, df, bias = absorbed_sandwich(fit.panel, se, rule, clusters, halves)
     notes += _density_caveats(rows, se, covariance, heaped)
-    if halves is None and (biased := abs(bias) > RIVAL_BIAS * covariance.se).any():
-        notes.append(
-            f"with {rows.n / fit.panel.columns.width:,.0f} rows for each effect, and a spread that "
-            f"depends on the columns, the bias of {checks.named(rows, biased.any(axis=0))} may "
-            f"rival the standard error {at(rows.tau, biased.any(axis=1))}; "
-            "the option jackknife corrects for it"
-        )
+    if se and 2 * (bandwidth(rows.tau, rows.n, rule) * fit.panel.periods).min() < WINDOW_ROWS:
+        notes.append(f"the levels are too short for se={se!r}, whose errors may be far too small")
+    notes += _bias_caveats(fit.panel, bias, covariance.se, halves is not None)
     support = replace(support, most_df=np.minimum(support.most_df, df))
-    return Errors(covariance, support, tuple(notes), None if halves is None else halves.shift)
+    return Errors(covariance, support, tuple(notes), halves.shift if halves else None, bias)
+
+
+def short_panel_caveats(fit: Fit, rows: Rows) -> Iterator[str]:
+    """For errors that are no sandwich's."""
+    if fit.sample.factors:
+        covariance, _, _, _, bias = errors_of(fit, rows, None, BANDWIDTHS[0], [], None)
+        yield from _bias_caveats(fit.panel, bias, covariance.se, False)
+
+
+def _bias_caveats(panel: Panel, bias: Any, se: np.ndarray, halved: bool) -> Iterator[str]:
+    rows, periods = panel.rows, panel.periods / (1 + halved)
+    if (beyond := np.round(periods * rows.tail, 9) < 1).any():
+        yield (
+            f"{'half of ' * halved}a level has about {periods:.3g} rows, and less than one in the "
+            f"tail {at(rows.tau, beyond)}: the coefficients there are biased if the spread depends "
+            "on the columns, and the jackknife does not mend that"
+        )
+    if not halved and (biased := (abs(bias) > RIVAL_BIAS * se) & ~beyond[:, None]).any():
+        yield (
+            f"with about {periods:.3g} rows in a level, and a spread that depends on the columns, "
+            f"the bias of {checks.named(rows, biased.any(axis=0))} may rival the standard error "
+            f"{at(rows.tau, biased.any(axis=1))}; see the option jackknife"
+        )
 
 
 def _density_caveats(

@@ -267,7 +267,7 @@ def summarize_quietly(
     rows = rows or checks.rows_of(fit)
     ways = [checks.clusters_of(fit, rows, way) for way in checks.ways_of(fit, cluster)]
     periods = None if jackknife is None else _periods(fit, rows, jackknife)
-    covariance, support, notes, shift = errors_of(fit, rows, se, bandwidth, ways, periods)
+    covariance, support, notes, shift, _ = errors_of(fit, rows, se, bandwidth, ways, periods)
     method = se or (WITHIN if fit.sample.factors else DEFAULT)
     method += ", " + " and ".join(f"{len(way):,}" for way in ways) + " clusters" if ways else ""
     method += "" if shift is None else ", split-panel jackknife"
@@ -276,9 +276,16 @@ def summarize_quietly(
 
 
 def _periods(fit: Fit, rows: Rows, jackknife: Any) -> np.ndarray:
+    if rows.repeated:
+        raise ValueError("the jackknife splits rows, so it cannot take frequency weights")
     if jackknife is True:
         return np.arange(rows.length)
-    return checks.ranks_of(fit, rows, jackknife, "jackknife")[0]
+    periods, distinct = checks.ranks_of(fit, rows, jackknife, "jackknife")
+    if isinstance(distinct[0], str):
+        raise ValueError(f"jackknife must give numbers or dates; got the text {distinct[0]!r}")
+    if (fit.panel.by_level(periods) == periods * fit.panel.by_level(np.ones(len(periods)))).all():
+        raise ValueError("jackknife must give the time, but it is constant within each level")
+    return periods
 
 
 def by_rank_inversion(fit: Fit, rows: Rows, level: float, iid: bool) -> Summary:

@@ -132,14 +132,12 @@ class Model:
             for keys, slopes in self.absorbed
         ]
 
-    def labelled_in(
-        self, table: Any, unseen: str, groups: np.ndarray | None = None
-    ) -> tuple[list[Labelled], np.ndarray]:
+    def labelled_in(self, table: Any, unseen: str) -> tuple[list[Labelled], np.ndarray]:
         """The absorbed factors in the rows of new data that have them, and which those are."""
         names = (name for keys, slopes in self.absorbed for name in keys + slopes)
         variables = variables_of(self.factors[name] for name in names)
         frame = select(table, columns_of(variables), "new")
-        given, missing = read_variables(frame, variables, groups)
+        given, missing = read_variables(frame, variables)
         usable = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
         columns, known = self._conformed(variables, given, usable, unseen)
         usable[usable.copy()] = known

@@ -12,7 +12,14 @@ from qrscale.inputs.formula.layout import level_codes
 from qrscale.inputs.formula.learning import in_memory
 from qrscale.inputs.formula.model import learn_model
 from qrscale.inputs.formula.terms import Terms, parse
-from qrscale.inputs.formula.variables import first_typed, numbered, read_variables, usage_of
+from qrscale.inputs.formula.variables import (
+    TEXT,
+    first_typed,
+    numbered,
+    read_variables,
+    usage_of,
+    warn_of_respelled_levels,
+)
 from qrscale.inputs.frames import column_names, common_index, select
 from qrscale.inputs.group_keys import Grouping
 from qrscale.inputs.sample import Sample
@@ -56,6 +63,9 @@ def read_formula(
     codes = level_codes(values, slice(None) if rows is None else rows, len(frame))
     source = Source(len(frame), frame.index, table, model, rows, len(frame) - len(y), gaps, codes)
     factors = tuple(Factor.of(given) for given in model.labelled(columns, labels))
+    for factor in factors:
+        if kinds.get(factor.names[0]) is TEXT:  # a column by itself
+            warn_of_respelled_levels(factor.names[0], factor.levels.tolist())
     return Sample(X, y, weights, model.names, weight_type, factors), source.watching()
 
 

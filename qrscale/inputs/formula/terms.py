@@ -97,6 +97,11 @@ def parse(formula: str, available: Sequence[Any], reserved: Sequence[Any]) -> Te
     if len(left) != 1 or len(terms[0].factors) != 1 or not (len(right) or effects):
         raise ValueError(f"formula needs one response and at least one term; got {formula!r}")
     response, terms = terms[0].factors[0], terms[1:]
+    if effects and any(variable.lag for variable in variables_of(factors.values()).values()):
+        raise ValueError(
+            "beside absorbed effects, lag() could reach into another level; make the lag a column, "
+            "as with data.groupby('firm').x.shift()"
+        )
     if effects:  # they span an intercept, so the terms are coded as they are beside one
         terms = [Term(1, ()), *(term for term in terms if term.factors)]
     absorbed = tuple(
