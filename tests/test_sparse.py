@@ -161,6 +161,20 @@ def test_the_lasso_on_sparse_columns():
     np.testing.assert_allclose(path.predict(sparse.csr_array(X)), path.predict(X), atol=1e-12)
 
 
+@pytest.mark.usefixtures("absorbed_only")
+def test_a_long_run_of_empty_columns():
+    X, y, _ = panel()
+    with pytest.warns(UserWarning, match="collinear"):
+        assert_as_on_all_columns(sparse.hstack([sparse.csr_array((len(y), 200)), X[:, :9]]), y)
+
+
+def test_a_sparse_design_of_zeros_fits_0():
+    X, y = sparse.csr_array((40_000, 2_000)), np.ones(40_000)
+    with pytest.warns(UserWarning, match="collinear"):
+        fit = qrscale.fit(X, y)
+    assert (fit.exact, fit.objective, fit.predict(X[:1])) == (True, 20_000, 0)
+
+
 def test_a_sparse_entry_that_is_not_finite_is_named():
     X = sparse.csr_array(([1.0, np.inf], ([0, 2], [0, 1])), (4, 2))
     with pytest.raises(ValueError, match="column 1 of X, at row 2, is inf"):

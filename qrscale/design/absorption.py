@@ -143,8 +143,8 @@ def _spanning(columns: Compressed) -> tuple[np.ndarray, Projection, bool]:
         return kept, Projection.onto(columns, ones), True
     amounts = np.random.default_rng(0).uniform(1, 2, len(kept))
     for restored in count():
-        own = Compressed(matrix[:, kept], int(kept[: columns.levels].sum()))
-        projection = Projection.onto(own, ones)
+        levels = max(int(kept[: columns.levels].sum()), 1)  # any one column will do
+        projection = Projection.onto(Compressed(matrix[:, kept], levels), ones)
         left = _beyond_rounding(projection, matrix @ (amounts * ~kept))
         if left is None or abs(left).max() < CLEARLY_LEFT or restored == MOST_RESTORED:
             break

@@ -31,11 +31,8 @@ def as_best_solved(X: Any) -> Any:
     n, p = X.shape
     dense = numpy_seconds(min(n, DENSE_ROWS * p), p) + SWEEP_SECONDS * n * p
     if is_sparse(X):
-        if X.nnz <= DENSE_SHARE * n * p and (
-            n * p > SMALL_DESIGN or sparse_seconds(n, X.nnz / n) < dense
-        ):
-            return X
-        return X.toarray()
+        pays = n * p > SMALL_DESIGN or n < p or sparse_seconds(n, X.nnz / n) < dense
+        return X if pays and X.nnz <= DENSE_SHARE * n * p else X.toarray()
     if not isinstance(X, np.ndarray) or sparse_seconds(n, 1) > dense:
         return X
     entries = np.count_nonzero(X[:: n // PROBE_ROWS + 1], axis=1).mean()

@@ -126,17 +126,20 @@ def _solve_rows(
     solver: Solver | None,
     options: Options,
 ) -> Solution:
-    def solve_dense(X: Array, members: Members) -> Solution:
+    def solve_dense(X: Array) -> Solution:
         own = solver or solver_for(options, len(members.tau), *X.shape)
         with own.backend.scope():
             return solve_rows(Dense(X, y, w), members, own, options.tol, options.preprocess)
 
     best = as_best_solved(X) if options.preprocess or is_sparse(X) else X
-    if not is_sparse(best) or (not best.nnz and not is_sparse(X)):
-        return solve_dense(best if is_sparse(X) else X, members)
+    if not is_sparse(best):
+        return solve_dense(best)
+    if not best.nnz:  # one column of zeros stands for all
+        solution = solve_dense(np.zeros((X.shape[0], 1)))
+        return solution._replace(coef=solution.coef.repeat(X.shape[1], axis=1))
     solution = solve_layout(Layout.of(best), y, w, members, options)
     solution = solution._replace(unique=solution.unique & ~np.isnan(solution.coef).any(axis=1))
     # Only dense columns can be told from collinear ones down to rounding.
     if solution.exact.all() or (is_sparse(X) and X.shape[0] * X.shape[1] > SMALL_DESIGN):
         return solution
-    return solve_dense(as_dense(X), members)
+    return solve_dense(as_dense(X))

@@ -57,8 +57,9 @@ def _among_sparse(sample: Sample, penalty: np.ndarray | None) -> Dependence:
     spared = np.ones(len(sample.names), bool) if penalty is None else penalty == 0
     layout = Layout.of(with_columns(sample, spared).X, sample.factors)
     layout = layout.rows(None if sample.weights is None else sample.weights > 0)
+    sizes = layout.sizes
     with Backend().scope():
-        free, sizes = layout.absorbed().random_free, layout.sizes
+        free = layout.absorbed().random_free if layout.sparse.nnz else np.zeros((1, len(sizes)))
     width = layout.sparse.shape[1]
     left = layout.sparse @ free[:, :width].T + layout.dense @ free[:, width:].T
     own = np.append(np.ones(len(sizes) - spared.sum(), bool), spared)
