@@ -55,6 +55,13 @@ def inner(left: Array, right: Array) -> Array:
     return left * right.mT if right.shape[-1] == 1 else left @ right.mT
 
 
+def weighted_gram(X: Array, weights: Array) -> Array:
+    """X' diag(weights) X for X (m, p)."""
+    if isinstance(X, np.ndarray):  # which would otherwise loop along the short rows
+        return np.multiply(X.T, weights, order="C") @ X
+    return X.T * weights @ X
+
+
 def powers_of_two(X: Array) -> Array:
     """(..., p) a unit for each column, in which its squares neither overflow nor underflow."""
     xp = namespace(X)

@@ -79,7 +79,7 @@ class Absorption:
         own, self.projection, self.sound = _spanning(columns)
         columns = self.projection.columns
         require_usable(dense)
-        self._units = powers_of_two(dense)
+        self._units = powers_of_two(np.asfortranarray(dense))  # whose long columns reduce quickly
         dense = dense / self._units
         self._means, left = self.projection.split(dense, 1)
         sizes = np.sqrt(np.einsum("ij,ij->j", dense, dense))

@@ -12,7 +12,7 @@ from scipy.sparse import csc_array, hstack
 from scipy.sparse.linalg import splu
 
 from qrscale.backend.blocks import long_sums
-from qrscale.backend.primitives import Array, gram_solver, namespace
+from qrscale.backend.primitives import Array, gram_solver, namespace, weighted_gram
 from qrscale.design.columns import Compressed
 from qrscale.design.elimination import RIDGE, eliminated
 from qrscale.design.programme import Programme
@@ -55,7 +55,7 @@ class Sparse(NamedTuple):
         solve_sparse = eliminated(self.sparse.gram(weights).ridged(RIDGE, ridge)).solve
         if not dense.shape[1]:
             return lambda sums: solve_sparse(sums[:, None])[:, 0]
-        cross, squares = self.sparse.sums(weights, dense), dense.T * weights @ dense
+        cross, squares = self.sparse.sums(weights, dense), weighted_gram(dense, weights)
         means = solve_sparse(cross)
         rounding = max(DENSE_ROUNDINGS * float(xp.finfo(squares.dtype).eps), RIDGE)
         left = squares.astype(float) - cross.T @ means

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrscale.backend.primitives import EPS, TINY
+from qrscale.backend.primitives import EPS, TINY, weighted_gram
 from qrscale.design.sparse import Sparse
 from qrscale.inference import hessians
 from qrscale.inference.density import edges_of, halved_to_fit
@@ -66,7 +66,7 @@ def linearised(panel: Panel, t: int, h: float, se: str | None) -> Linearised:
         density, near = (_gaussian if se == "ker" else _local)(panel, t, residuals, h), np.inf
         floor = LEAST_DENSITY * np.nanmean(density) + TINY
         Z = panel.within(part.weight * (np.nan_to_num(density) + floor))
-    hessian = Z.T * (part.weight * density) @ Z
+    hessian = weighted_gram(Z, part.weight * density)
     sparsity = 1 / (np.average(density, weights=part.weight) + TINY)
     bias = BIAS * (abs(1 - 2 * tau) + SKEW) * share * sparsity * spread
     return Linearised(psi, Z, hessian, near, heaped, bias)
