@@ -17,6 +17,9 @@ from qrscale.backend.primitives import TINY, Array, cholesky, namespace
 RIDGE = 1e-13  # of the diagonal: above what eliminating rounds off, so that no pivot is negative
 ALWAYS_DENSE = 300  # columns, up to which LAPACK takes less time than SuperLU's set-up
 DENSE_SHARE = 0.02  # of its entries: a fuller matrix fills in entirely as it is factorised
+# So does one whose columns each meet many others, at this mean distance beside their number. Up to
+# so many columns, LAPACK is then several times as quick.
+MANY_NEIGHBOURS, SCATTERED, MOST_DENSE = 12, 0.2, 10_000
 DIAGONAL_SHARE = 0.25  # of the columns: a smaller diagonal block is left to SuperLU
 
 
@@ -58,11 +61,20 @@ def eliminated(gram: Gram) -> Factorised:
 
 def _factorised(matrix: Any) -> Factorised:
     if issparse(matrix) and (m := matrix.shape[0]) > ALWAYS_DENSE:
-        if matrix.nnz < DENSE_SHARE * m * m:
+        if not _fills_in(matrix):
             return _kept_sparse(csr_array(matrix))
         require_memory(16 * m * m, f"factorising {m:,} columns that share many rows")
     solve, pivots = cholesky(matrix.toarray() if issparse(matrix) else matrix)
     return Factorised(solve, lambda: pivots)
+
+
+def _fills_in(matrix: Any) -> bool:
+    m = matrix.shape[0]
+    if matrix.nnz >= DENSE_SHARE * m * m:
+        return True
+    if m > MOST_DENSE or matrix.nnz < MANY_NEIGHBOURS * m:
+        return False
+    return bool(abs(np.subtract(*matrix.tocoo().coords)).mean() > SCATTERED * m)
 
 
 def _kept_sparse(matrix: csr_array) -> Factorised:
