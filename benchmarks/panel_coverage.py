@@ -44,13 +44,10 @@ CASES = [
 ]
 BOOTSTRAPS = [
     Case(
-        f"{scheme} bootstrap{way}", options=(("se", "boot"), ("scheme", scheme), ("draws", 40), *by)
+        f"{scheme} bootstrap of firms",
+        options=(("se", "boot"), ("scheme", scheme), ("draws", 40), *CLUSTERED),
     )
-    for scheme, way, by in [
-        ("xy", " of firms", CLUSTERED),
-        ("weighted", " of firms", CLUSTERED),
-        ("weighted", "", ()),
-    ]
+    for scheme in ("xy", "weighted")
 ]
 
 

@@ -146,6 +146,13 @@ def test_sparse_columns_beside_a_factor_that_is_clustered_by_name():
     np.testing.assert_allclose(fit.summary(cluster="firm").se, expected)
 
 
+def test_short_levels_are_drawn_whole():
+    short, long = (qrscale.rq(FORMULA, simulate(30, years)) for years in (12, 25))
+    expected = short.bootstrap(3, cluster="firm", seed=1).coef
+    np.testing.assert_array_equal(short.bootstrap(3, seed=1).coef, expected)
+    assert long.bootstrap(3, seed=1).n_clusters is None
+
+
 def test_tests_and_plots_take_the_other_terms():
     panel = simulate(30, 40)
     fit, smaller = (qrscale.rq(f"y ~ {terms} | firm", panel, TAU) for terms in ("x + z", "x"))

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from qrscale.backend.memory import require_memory
+from qrscale.inference.clusters import Clusters
 from qrscale.inference.covariance import Covariance
 from qrscale.inference.estimate import Estimate
 from qrscale.inference.hessians import heaped_quantiles
 from qrscale.inference.resamples import Resamples, settled_seed
-from qrscale.inference.rows import Rows
+from qrscale.inference.rows import SCARCE_TAIL, Rows
 from qrscale.inference.schemes import Seed
 from qrscale.inference.support import Support, support_of
 from qrscale.inputs.options import require_choice
@@ -176,7 +177,7 @@ def bootstrap_quietly(
     if len(ways := checks.ways_of(fit, cluster)) > 1:
         raise ValueError("the bootstrap draws clusters in one way; summary(cluster=...) takes two")
     rows = checks.rows_of(fit, dense=scheme not in REFITTED)
-    clusters = checks.clusters_of(fit, rows, ways[0]) if ways else None
+    clusters = checks.clusters_of(fit, rows, ways[0]) if ways else _short_levels(fit, rows)
     codes, seed = None, settled_seed(fit.sample, seed)
     if clusters is not None:
         codes, seed = clusters.fitted, Seed.following(seed, clusters.labels)
@@ -206,6 +207,15 @@ def bootstrap_quietly(
         codes,
         seed,
     )
+
+
+def _short_levels(fit: Fit, rows: Rows) -> Clusters | None:
+    """Those of the largest factor are drawn whole, since draws of their rows vary too little."""
+    if not fit.sample.factors or fit.panel.periods * rows.tail.min() >= SCARCE_TAIL:
+        return None
+    labels, fitted = np.unique(fit.panel.level), np.zeros(fit.n_rows, np.intp)
+    fitted[rows.used] = labels.searchsorted(fit.panel.level)
+    return Clusters(rows, labels, fitted) if len(labels) > 1 else None
 
 
 def draw(
