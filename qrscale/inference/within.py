@@ -20,7 +20,7 @@ from qrscale.models import solve_sample
 
 # With these numbers the panels of benchmarks/panel_coverage.py are covered.
 PRIOR_ROWS = 3  # a level of so many rows has a scale halfway to the common one
-CHANCE = 3.0  # twice the mean square of those slopes where the spread is the same throughout
+CHANCE = 3.0  # twice the mean square of the log scale's whitened slopes, where it has none
 MOST_SPREAD = 1.5  # by which the columns may move the logarithm of a row's scale
 TRUSTED_ROWS = 50  # near the plane for each column: a count of so many is as good as the model
 LEAST_ROWS = 12  # under the kernel

@@ -20,7 +20,7 @@ from qrscale.ipm import interior_point
 from qrscale.screening.direct import guess_of
 from qrscale.screening.plan import WIDEST
 
-LOOSE = 1e-3  # mu beside a typical loss, at which some nine rows in ten have taken their sides
+LOOSE = 1e-3  # mu beside a typical loss, at which most rows have taken their sides
 DOUBT = 30.0  # times mu: a row that is farther from the plane keeps its side
 NOTABLE = 1e-3  # leverage: a row with more holds the plane, however far it is
 LEVERAGE_DRAWS = 6  # with so many, a row that holds it is missed less than once in ten million
