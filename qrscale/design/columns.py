@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from qrscale.backend.primitives import Array, segment_sums
+from qrscale.backend.primitives import Array, namespace, segment_sums
 from qrscale.design.elimination import ALWAYS_DENSE, Gram
 
 MOST_SLOTS = 5  # their pairs are each a pass over the rows
@@ -38,13 +38,13 @@ class Slots(NamedTuple):
 
     def sums(self, weights: Array, rows: Array = None) -> Array:
         """The columns' products with weights (n,), or with weighted rows (n, k)."""
-        (levels, others, _), xp = self.extent.shape, weights.__array_namespace__()
+        (levels, others, _), xp = self.extent.shape, namespace(weights)
         slots = zip(self.column, self.value, [levels] + [others] * MOST_SLOTS, strict=False)
         first, *rest = (segment_sums(weights * v, at, count, rows) for at, v, count in slots)
         return xp.concatenate([first, sum(rest)]) if rest else first
 
     def gram(self, weights: Array) -> Gram:
-        (levels, m, _), xp = self.extent.shape, weights.__array_namespace__()
+        (levels, m, _), xp = self.extent.shape, namespace(weights)
         column, value = self[:2]
         weighted = value * weights
         cross, rest = xp.zeros((levels, m)), xp.zeros((m, m))

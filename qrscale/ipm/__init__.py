@@ -4,7 +4,8 @@ The residual is split as r = over - under, both positive. The dual d has room `t
 `to_low` from its bounds. The central path has over * to_high = under * to_low = mu, and X'd = rhs.
 
 It has only to single out the rows of the optimal vertex, for which float32 is enough and twice
-as fast. The vertex itself and its proof are computed afterwards, in float64.
+as fast; only a band of sparse rows needs float64. The vertex itself and its proof are computed
+afterwards, in float64.
 """
 
 from typing import NamedTuple

@@ -13,7 +13,7 @@ from qrscale.screening.solver import numpy_seconds
 PROBE_ROWS = 64  # enough to see that a design is dense
 DENSE_SHARE = 0.25  # of the rows: a column with more entries is held dense
 SMALL_DESIGN = 2**25  # numbers, that may be made dense where that is quicker
-# Fitted to timings with 20 to 400 levels.
+# Estimated from timings of a few panels.
 FIXED_SECONDS = 0.012
 SECONDS_PER_ROW = 6e-7
 SECONDS_PER_ENTRY = 8e-8

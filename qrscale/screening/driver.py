@@ -52,7 +52,7 @@ class Driver:
         self.closely = False  # whether that showed nearly collinear columns
 
     def screen(self) -> None:
-        backend, waiting = self.solver.backend, self._failed(self.everyone)
+        backend, waiting = self.solver.backend, self.everyone
         waiting = waiting[np.lexsort((self.members.tau[waiting], self.members.variant[waiting]))]
         shares = -(-len(waiting) // backend.members_at_once)
         for some in np.array_split(waiting, shares) if shares else ():
