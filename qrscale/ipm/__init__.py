@@ -22,7 +22,9 @@ FEASIBLE = 1e-3  # the share of the first X'd that may be left
 DIVERGED = 1e3  # times the first residuals
 RANGE = 1e7  # weights and residuals are held within this factor of typical ones, to fit float32
 FIRST_MU = 4.0  # beside a typical loss; a smaller one stalls when the start is far off
-HEAVY = 2.0  # typical weights: a heavier row starts with a larger mu, or its dual could not move
+# A row with more than this many typical weights or residuals starts with a larger mu. Its dual
+# could not move otherwise, and where scales differ that takes four times the steps.
+LARGE = 2.0
 CENTRING = 0.35  # the share of mu that the corrector aims at when the predictor gets nowhere
 TRUSTED_REACH = 0.25  # of the predictor: after less, its curvature would throw the corrector off
 
@@ -63,10 +65,10 @@ def interior_point(lp: Programme, tol: Array | None, resolved: float = RESOLVED)
 
 
 def _centred_start(lp: Programme) -> Point:
-    """Central but for X'd = rhs. Far rows start at their bounds, so outliers are free."""
+    """Central but for X'd = rhs, and for the rows of great weight or residual."""
     xp, resid = lp.xp, lp.y
     mu = FIRST_MU * xp.sqrt(lp.tau * (1 - lp.tau) + 1 / RANGE)
-    mu = mu * xp.maximum(lp.w / HEAVY, 1)
+    mu = mu * xp.maximum(lp.w / LARGE, 1) * xp.maximum(abs(resid) / LARGE, 1)
     width, half = mu / lp.w, abs(resid) / 2
     smaller = width + width * (width / (xp.sqrt(half * half + width * width) + half))
     over, under = smaller + xp.maximum(resid, 0), smaller - xp.minimum(resid, 0)
