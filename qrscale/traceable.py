@@ -110,10 +110,11 @@ def _vertex_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Vert
     coef, basis, inverse = vertex = _vertex(*primals)
     d_X, d_y = tangents[0][:2]
     d_rows = pick(d_X, basis)
-    d_coef = apply(inverse, pick(d_y, basis) - apply(d_rows, coef))
+    with jax.default_matmul_precision("highest"):  # a GPU's default float32 has three digits
+        d_coef = apply(inverse, pick(d_y, basis) - apply(d_rows, coef))
+        d_inverse = -inverse @ d_rows @ inverse
     # Without a solution, no row's derivative is known to be 0.
     d_coef += jnp.where(jnp.isnan(coef), jnp.nan, 0) * (d_X.sum() + d_y.sum())
-    d_inverse = -jnp.einsum("bij,bjk,bkl->bil", inverse, d_rows, inverse, precision="highest")
     return vertex, Vertex(d_coef, np.zeros(basis.shape, jax.dtypes.float0), d_inverse)
 
 

@@ -115,6 +115,13 @@ def test_repeated_rows_have_a_gradient():
     np.testing.assert_allclose(jax.jacrev(coef)(y, 3), jax.jacfwd(coef)(y, 1), atol=1e-5)
 
 
+def test_derivatives_ask_a_gpu_for_all_digits_of_float32():
+    (X,), (y,), _ = problems(1)
+    program = jax.jit(jax.jacrev(qrscale.solve, (0, 1))).lower(X, y).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert {"HIGHEST" in line for line in products} == {True}
+
+
 def test_integers_and_too_few_rows():
     assert qrscale.solve(np.ones((3, 1), int), [1, 2, 9]).tolist() == [2.0]
     assert np.isnan(qrscale.solve([[1.0, 2.0]], [3.0])).all()
