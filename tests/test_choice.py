@@ -30,8 +30,9 @@ def test_a_cpu_compiles_for_one_heavy_call_or_once_many_have_cost_as_much(monkey
     assert chosen(monkeypatch, "cpu", [3] * 5) == [False, False, False, True, True]
 
 
-def test_a_gpu_takes_all_but_light_work_and_a_device_without_float64_none(monkeypatch):
-    assert chosen(monkeypatch, "gpu", [0.01, 1]) == [False, True]
+def test_a_gpu_must_repay_its_longer_compiling_and_a_device_without_float64_cannot(monkeypatch):
+    assert chosen(monkeypatch, "gpu", [100]) == [True]
+    assert chosen(monkeypatch, "gpu", [0.01, 1, 15, 15, 1]) == [False] * 4 + [True]
     assert chosen(monkeypatch, "metal", [100]) == [False]
 
 

@@ -17,7 +17,7 @@ from qrscale.backend.runner import Backend
 lazy from qrscale.backend import jax_runner
 
 COMPILE_SECONDS = 8.0  # about what importing JAX and compiling a fit take
-LIGHT_SECONDS = 0.25  # on NumPy: less is over before a GPU has been started
+GPU_COMPILE_SECONDS = 30.0  # and on a GPU, which then saves nearly all the time
 MOST_SHAPES = 1024  # whose cost is remembered
 
 _spent: dict[Hashable, float] = defaultdict(float)  # NumPy's seconds on each shape
@@ -45,9 +45,10 @@ def _repays_jax(shape: Hashable, seconds: float, saved: float) -> bool:
         _spent.clear()
     before, _spent[shape] = _spent[shape], _spent[shape] + seconds
     on_cpu = saved > 0 and (before >= COMPILE_SECONDS or seconds * saved >= COMPILE_SECONDS)
-    if not (on_cpu or (before + seconds >= LIGHT_SECONDS and _platform() == "gpu")):
+    repaid = {"cpu": on_cpu, "gpu": max(before, seconds) >= GPU_COMPILE_SECONDS}
+    if not any(repaid.values()):
         return False
-    return _platform() in ("cpu", "gpu") and not (_is_forked() or has_address_cap())
+    return repaid.get(_platform(), False) and not (_is_forked() or has_address_cap())
 
 
 def _platform() -> str:
