@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from qrscale.inputs.values import is_jax
 # block of a round number of rows, spreads over all lanes.
 LANES = 4093
 BLOCK_WORDS = 2**20  # that a thread takes at once, and copies if they have gaps in memory
+SHORT_WORDS = 2**17  # of several problems at once, which stay in the cache
 NUMPY_TYPE = re.compile(r"(U?Int|Float)(8|16|32|64)")
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 POWERS = np.cumprod(np.full(LANES, MULTIPLIER))
@@ -68,16 +70,21 @@ def _checksum(array: np.ndarray, axes: int) -> np.ndarray:
     if axes == 2 and words.strides[1] < words.strides[2]:
         words = words.mT  # so as to read in the order of memory
     step = max(1, BLOCK_WORDS * words.shape[1] // max(words[0].size, 1))
+    together = max(1, SHORT_WORDS // max(words[0].size, 1))
+    starts, firsts = range(0, max(words.shape[1], 1), step), range(0, len(words), together)
 
-    def of_block(start: int) -> np.ndarray:
-        block = words[:, start : start + step].reshape(len(words), -1)
+    def of_block(place: tuple[int, int]) -> np.ndarray:
+        start, first = place
+        block = words[first : first + together, start : start + step]
+        block = block.reshape(len(block), -1)
         even = block.shape[1] // LANES * LANES
-        sums = [block[:, :even].reshape(len(words), -1, LANES).sum(axis=1)] if even else []
+        sums = [block[:, :even].reshape(len(block), -1, LANES).sum(axis=1)] if even else []
         # The shift brings signs and exponents down, where the products do not lose them.
         parts = [*sums, block[:, even:]]
         return _in_order((lanes ^ (lanes >> 29)) @ POWERS[: lanes.shape[1]] for lanes in parts)
 
-    return _in_order(map_threads(of_block, range(0, max(words.shape[1], 1), step), quiet, iter))
+    found = map_threads(of_block, list(product(starts, firsts)), quiet, iter)
+    return _in_order(np.concatenate(found).reshape(len(starts), -1))
 
 
 def _in_order(checksums: Iterable[np.ndarray]) -> np.ndarray:
