@@ -6,7 +6,7 @@ import pytest
 import qrscale
 from qrscale.screening import driver, neighbours, refine
 from tests.hard_problems import Problem
-from tests.long_problems import faults_of_draw
+from tests.long_problems import faults, faults_of_draw
 
 ROWS = 120_000
 
@@ -32,6 +32,16 @@ def test_it_is_proven_without_solving_on_all_rows(kind, monkeypatch):
     assert (fit.exact, fit.unique) == (True, whole.unique)
     np.testing.assert_allclose(fit.coef, whole.coef, rtol=1e-12, atol=1e-14)
     assert fit.objective == pytest.approx(whole.objective, rel=1e-13)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", ["counts", "zeros in one group", "unlike scales"])
+def test_quantiles_that_are_refined_in_step_are_each_optimal(kind, stream, monkeypatch):
+    (X, y), tau = heaped(kind), np.array([0.05, 0.3, 0.37, 0.65, 0.7, 0.95])
+    w = np.random.default_rng(1).uniform(1, 3, ROWS)
+    monkeypatch.delattr(driver, "solve_whole")
+    fit = qrscale.fit(X, y, tau, w, stream=stream)
+    assert faults(Problem(X, y * 1.0, tau, w), fit) == []
 
 
 @pytest.mark.parametrize("stream", [False, True])

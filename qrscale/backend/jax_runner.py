@@ -130,6 +130,10 @@ class JaxBackend(Backend):
         """A CPU solves them on NumPy in less time than it would compile for."""
         return Backend(self.progress) if self.shares_memory else self
 
+    def in_step(self, rows: int, columns: int) -> int:
+        """Each number of them would be compiled for."""
+        return 1
+
     def equal_shares(self, items: np.ndarray, most: int) -> list[np.ndarray]:
         """The last is filled by repeating its items."""
         size = min(2 ** (most.bit_length() - 1), self.padded(len(items), steps=1))
@@ -187,7 +191,9 @@ def jax_backend(progress: bool | None) -> Backend:
 
 
 def on_gpu(memory: int) -> JaxBackend:
-    size = 2 ** (memory // 256).bit_length() // 2  # several threads each hold a few such arrays
+    size = (
+        2 ** (memory // 1024).bit_length() // 2
+    )  # eight threads each hold up to eight such arrays
     return JaxBackend(
         block_size=size,
         slice_size=size,

@@ -79,6 +79,10 @@ class Backend:
         """How many to run at once, each for a share of the members. NumPy's have threads within."""
         return 1
 
+    def in_step(self, rows: int, columns: int) -> int:
+        """How many members of this size to refine together, though they finish one by one."""
+        return self.slice_members(rows, columns)
+
     def equal_shares(self, items: np.ndarray, most: int) -> list[np.ndarray]:
         """`shares`, of few lengths where each must be compiled for."""
         return self.shares(items, most)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from qrscale.backend.blocks import count_set, packed, positions
+from qrscale.backend.loops import each
 from qrscale.backend.primitives import Array, gather_rows, inner, namespace
 
 type Sums = tuple[Array, ...]
@@ -121,7 +122,7 @@ class Block(NamedTuple):
             return values.ravel().take(flat(*values.shape[:2]), mode="clip")
 
         X = gather_rows(self.X.reshape(-1, p), flat(len(self.X), 1))
-        y, w, nearness, number = map(of, self[1:5])
+        y, w, nearness, number = each(of, self[1:5])
         return Block(X, y, w * real, nearness, number, self.dither)
 
     def filled(self, capacity: int) -> Block:
@@ -132,10 +133,9 @@ class Block(NamedTuple):
         longer = self._replace(X=self.X[None]).take(index, index < len(self.X))
         return longer._replace(X=longer.X[0, 0])
 
-    def flat(self, kept: np.ndarray) -> Block:
-        """Some of one member's rows, with X (m, p) and vectors (m,)."""
-        y, w, number = (part.ravel()[kept] for part in (self.y, self.w, self.number))
-        return Block(self.X.reshape(len(kept), -1)[kept], y, w, None, number)
+    def among(self, mask: np.ndarray) -> Block:
+        """The rows of a mask (G, 1, m), with X (G, as many as the fullest has, p)."""
+        return self.take(*positions(packed(mask), mask.shape[-1])).by_group()
 
     def by_group(self) -> Block:
         """Rows that were gathered for groups of one, as rows that a larger group can share."""

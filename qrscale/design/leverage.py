@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrscale.backend.primitives import Array, inner, namespace
+from qrscale.backend.primitives import Array, column_squares, inner, namespace
 from qrscale.design.block import Block
 
 SKETCH_COLUMNS = 8  # random directions: enough to tell a rare row from the rest
@@ -32,31 +32,28 @@ class Sketch(NamedTuple):
         leverage itself keeps some rows of each rare category near.
         """
         xp = namespace(self.leverage)
-        leverage = _squared_lengths(self.leverage, block)
+        products = inner(block.X, self.leverage)
+        products *= products
+        leverage = products @ np.ones(len(self.leverage))
         rarity = xp.minimum(leverage / self.rare, MOST_RARITY) ** 2
         near = 2 / ((1 + leverage) * (1 + rarity * rarity))
         return xp.maximum(near, 1e-30).astype(xp.float32)[None, None]
 
 
 class Errors(NamedTuple):
-    """The reach that is one plane's standard error, in units of about the least."""
+    """The reach that is each plane's standard error, in units of about its least."""
 
-    root: Array  # (rank, p): its product with a row has that length
+    root: Array  # (G, rank, p): its product with a row has that length
     sketch: Sketch | None = None  # to keep rare rows near in a band that is narrower than the error
 
     def nearness(self, block: Block) -> Array:
-        xp, variance = namespace(self.root), _squared_lengths(self.root, block).clip(1, 1e30)
-        rarity = 1 if self.sketch is None else self.sketch.nearness(block)[0, 0]
-        return xp.sqrt(rarity / variance).astype(xp.float32)[None, None]
+        """(G, 1, m) 1 / reach."""
+        xp, variance = namespace(self.root), column_squares(block.fitted(self.root))[:, None]
+        rarity = 1 if self.sketch is None else self.sketch.nearness(block)
+        return xp.sqrt(rarity / variance.astype(xp.float32).clip(1, 1e30))
 
 
 type Reach = Sketch | Errors
-
-
-def _squared_lengths(matrix: Array, block: Block) -> Array:
-    products = inner(block.X, matrix)
-    products *= products
-    return products @ np.ones(len(matrix))
 
 
 @cache

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrscale.backend import Array, Backend, namespace
+from qrscale.backend.loops import joined
 from qrscale.backend.primitives import EPS, TINY
 from qrscale.backend.tally import Tally
 from qrscale.design.block import Block
@@ -65,10 +66,10 @@ class Refits:
 
     @cached_property
     def planes(self) -> Planes:
-        coef, dithers = zip(*(centre.plane for centre in self.centres), strict=True)
-        dither = np.array([size or 0 for size in dithers])
+        plane = joined(centre.plane for centre in self.centres)
+        coef, dither = plane.coef[:, 0], plane.dither.ravel()
         zero = np.where(dither > 0, NUDGE * dither, self.fitted.zero)
-        return Planes(self.fitted.tau, np.array(coef), zero, dither if dither.any() else None)
+        return Planes(self.fitted.tau, coef, zero, dither if dither.any() else None)
 
     def solve(self, draws: np.ndarray) -> np.ndarray:
         """Solve all draws on a window, and those that it cannot prove on ever wider ones."""

@@ -44,25 +44,22 @@ class Start(NamedTuple):
         coordinates: Coordinates,
         closely: bool,
     ) -> Start:
-        rhs, terms = outer_rhs(members, above, below, duals, coordinates, closely)
+        tau = members.tau[..., None]
+        rhs, terms = outer_rhs(
+            members, tau * above + (tau - 1) * below, duals, coordinates, closely
+        )
         outer_row = namespace(rhs).broadcast_to(above + below, rhs.shape)
-        return cls(members.tau[..., None], zone, rhs, terms, outer_row, None)
+        return cls(tau, zone, rhs, terms, outer_row, None)
 
     def regrouped(self, groups: int) -> Start:
         return each(lambda field: field.reshape(groups, -1, field.shape[-1]), self)
 
 
 def outer_rhs(
-    members: Members,
-    above: Array,
-    below: Array,
-    duals: Array,
-    coordinates: Coordinates,
-    closely: bool,
+    members: Members, score: Array, duals: Array, coordinates: Coordinates, closely: bool
 ) -> tuple[Array, Array]:
-    """`Start.rhs` and its terms, from the held rows' whitened sums of w x, and all |duals|."""
-    tau, terms = members.tau[..., None], duals * coordinates.blur(closely)
-    rhs = -tau * above - (tau - 1) * below
+    """`Start.rhs` and its terms, from the held rows' whitened score, and all |duals|."""
+    rhs, terms = -score, duals * coordinates.blur(closely)
     if members.rhs is not None:
         rhs += members.rhs @ coordinates.whitener
     if members.held is not None:

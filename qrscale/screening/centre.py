@@ -10,9 +10,10 @@ from qrscale.design.block import Block
 from qrscale.design.leverage import Errors, Sketch
 from qrscale.screening.attempt import fetched
 from qrscale.screening.newton import Zone
+from qrscale.screening.plan import Members
 from qrscale.screening.refine import Refinement
 from qrscale.screening.sides import Coordinates
-from qrscale.screening.subsample import FEW, Plane
+from qrscale.screening.subsample import FEW, Plane, Subsample
 from qrscale.screening.survey import Sample
 
 MASS_BANDS = 3  # fewer tied rows are solved as quickly as they are screened
@@ -29,30 +30,29 @@ class Centre(NamedTuple):
 
     def refined(self, refinement: Refinement) -> Centre:
         """Moved to its place within a dither if it lies on a mass point, and with its own reach."""
-        subsample, coef, sampled = refinement.subsample, self.plane.coef, self.sample.rows
-        tied, n = subsample.tied(coef), subsample.stands_for.sum()
-        if (
-            tied.sum() > len(coef)
-            and subsample.stands_for @ tied > MASS_BANDS * refinement.plan.band
-        ):
-            estimate = refinement.close_in(CENTRED * np.sqrt(n * len(coef)))
+        coef, sampled, (n, p) = self.plane.coef, self.sample.rows, refinement.rows.shape
+        member = Members(self.tau[0], np.zeros((1, 1), int))
+        subsample = Subsample.of(self.sample, member, self.coordinates)
+        tied = subsample.tied(coef)
+        if tied.sum() > p and subsample.stands_for[tied].sum() > MASS_BANDS * refinement.plan.band:
+            plane, errors, error = refinement.close_in(subsample, CENTRED * np.sqrt(n * p))
         else:
-            estimate = subsample.about(coef)
-        if not estimate:
+            plane, errors, error = subsample.about(coef)
+        if not np.isfinite(error):
             return self
-        (plane, errors, _), white = estimate, sampled.X @ self.coordinates.whitener
+        white = sampled.X @ self.coordinates.whitener
         ratios = (errors.nearness(sampled) * np.sqrt(np.vecdot(white, white)))[sampled.w > 0]
         least, most = np.quantile(ratios, [FEW, 1 - FEW])
-        if plane.dither is None and most < ALIKE * least:
+        if not plane.dither.any() and most < ALIKE * least:
             return self
-        errors = errors._replace(sketch=Sketch.of(self.coordinates.whitener, int(n)))
+        errors = errors._replace(sketch=Sketch.of(self.coordinates.whitener, n))
         nearness = errors.nearness(sampled)
-        sample = self.sample._replace(rows=sampled._replace(nearness=nearness, dither=plane.dither))
+        sample = self.sample._replace(rows=plane.dithering(sampled._replace(nearness=nearness)))
         metric = (white.T * (sample.stands_for * nearness)[0]) @ white / n
         return Centre(self.tau, plane, sample, self.coordinates._replace(metric=metric), errors)
 
     def zone(self, rows: float) -> Zone:
-        place = self.plane.coef[None, None], np.full((1, 1, 1), rows)
+        place = self.plane.coef, np.full((1, 1, 1), rows)
         zone = self.sample.zone(np.zeros(1, int), self.tau, *place, self.coordinates)
         # A reach of its own has followed the density already.
         return zone._replace(even=np.inf * zone.even) if self.errors else zone
@@ -64,7 +64,7 @@ def windows_around(rows: Any, backend: Backend, centres: list[Centre], sizes: An
     found: dict[int, Block] = {}
     for some in filter(None, [shared, *([at] for at in range(len(centres)) if at not in shared)]):
         zone, first = joined([centres[at].zone(sizes[at]) for at in some]), centres[some[0]]
-        dithered = rows._replace(dither=first.plane.dither)
+        dithered = first.plane.dithering(rows)
         windows = rows_within(dithered, backend, zone.coef, zone.width, first.errors)
         found.update(zip(some, windows, strict=True))
     return [found[at] for at in range(len(centres))]

@@ -22,8 +22,11 @@ from qrscale.screening.plan import (
 from qrscale.screening.refine import Refinement
 from qrscale.screening.sides import Coordinates
 from qrscale.screening.solver import Solver
+from qrscale.screening.subsample import Subsample
 from qrscale.screening.survey import Sample
 from qrscale.screening.whole import solve_whole
+
+REFINED_ROWS = 2**24  # of all the members that are refined in step: each keeps every row's reach
 
 
 def solve_rows(
@@ -115,13 +118,21 @@ class Driver:
     def _refine(
         self, failed: np.ndarray, sample: Sample, coordinates: Coordinates, plan: Plan
     ) -> None:
-        backend = self.solver.backend.for_stragglers()
-        rows, plan = self.rows.placed(backend, 1), plan._replace(band=band_rows(self.rows.shape[1]))
-        for member in failed:
-            own = self.members.take(np.array([[member]]))
-            near = self.solution.coef[member] if self.near[member] else None
-            if found := Refinement(rows, own, sample, coordinates, plan, backend).solve(near):
-                store(self.solution, np.array([member]), found)
+        backend, (n, p) = self.solver.backend.for_stragglers(), self.rows.shape
+        refinement = Refinement(self.rows, plan._replace(band=band_rows(p)), backend)
+        together = min(backend.in_step(2 * plan.sample, p), REFINED_ROWS // n)
+
+        def refine(some: np.ndarray) -> None:
+            subsample = Subsample.of(sample, self.members.take(some[:, None]), coordinates)
+            near = self.solution.coef[some] if self.near[some[0]] else None
+            store(self.solution, some, refinement.solve(subsample, near))
+
+        kinds = filter(len, (failed[self.near[failed]], failed[~self.near[failed]]))
+        shares = [some for kind in kinds for some in backend.shares(kind, together)]
+        # Processes must pass over a stream in one order.
+        backend.map(refine, shares, "refining") if self.rows.in_memory else list(
+            map(refine, shares)
+        )
 
     def _whiten(self) -> Whitening:
         if not self.whitening:

@@ -81,15 +81,13 @@ class Neighbourhood:
         return self.preprocess and not self.plan.closely
 
     def as_fitted(self, t: int) -> Centre:
-        return Centre(self.tau[[t]], Plane(self.coef[t], None), self.sample, self.coordinates)
+        return Centre(self.tau[[t]], Plane.at(self.coef[[t], None]), self.sample, self.coordinates)
 
     def centre(self, t: int) -> Centre:
         if not self.screens or self.design.shape[0] < REFINED_BANDS * self.plan.band:
             return self.as_fitted(t)
         backend = self.solver.backend.for_stragglers()
-        problem = self.design.placed(backend, 1), Members(self.tau[t], np.zeros((1, 1), int))
-        refinement = Refinement(*problem, self.sample, self.coordinates, self.plan, backend)
-        return self.as_fitted(t).refined(refinement)
+        return self.as_fitted(t).refined(Refinement(self.design, self.plan, backend))
 
     def windows(self, centres: list[Centre], rows: np.ndarray) -> list[Block]:
         """About so many rows around each centre, or all where fewer would not do."""
@@ -188,7 +186,7 @@ def _start(centre: Centre, rows: np.ndarray, partial: bool) -> Start:
 
 def _duals(centre: Centre) -> float:
     """About the sum of all rows' absolute duals."""
-    plane = np.zeros(1, int), centre.tau, centre.plane.coef[None, None]
+    plane = np.zeros(1, int), centre.tau, centre.plane.coef
     return centre.sample.loss_and_duals(*plane)[1].item()
 
 

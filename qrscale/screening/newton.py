@@ -28,6 +28,7 @@ SLOWEST_SHRINK = 0.6  # of a zone, that unequal weights may keep it to
 FASTEST_SHRINK = 16  # one sampled Hessian cannot place the plane more closely
 RIDGE = 0.1  # beside the score: it bounds the step along directions that no near row spans
 LOST = 5.0  # widths: so long a step shows that the zone has shrunk too far
+ASTRAY = 2.5  # times the rows of the first zone: one that has grown so much never closes in
 STALLED = 3  # times the rows that a zone should hold: it has closed in on a mass point
 MAX_TRIALS = 14  # of a width; only tied rows take so many, and they never get there
 SCALING_TRIALS = 4  # after these the count is plainly not proportional, and bisection takes over
@@ -82,7 +83,8 @@ def narrow(
         # A heavy row, or the edge of a mass point, is a kink that the zone must not shrink past.
         lost = (move > LOST * zone.width) & (zone.width < before.width)
         after = each(partial(xp.where, lost), before, after)
-        active = state.active & (after.rows > enough) & ~(stalled | lost)
+        astray = after.rows > ASTRAY * first.zone.rows
+        active = state.active & (after.rows > enough) & ~(stalled | lost | astray)
         after = each(partial(xp.where, state.active), after, zone)
         return Progress(state.steps + 1, after, zone._replace(rows=held), move, active)
 

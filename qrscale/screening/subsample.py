@@ -1,17 +1,18 @@
-"""One member's problem as a subsample shows it: where its plane is, and how well that is known.
+"""Members' problems as subsamples show them: where each plane is, and how well that is known.
 
 A subsample's exact solution meets mass points, heavy rows and unlike scales as the whole design's
-does, which no quadratic model can.
+does, which no quadratic model can. Each of the B members is a group of its own.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrscale.backend.loops import each
-from qrscale.backend.primitives import TINY, steadied
+from qrscale.backend.loops import each, store, taken, while_active
+from qrscale.backend.primitives import TINY, column_squares, first_reaching, steadied
 from qrscale.design.block import Block, noise
 from qrscale.design.leverage import Errors
+from qrscale.design.programme import Programme, total
 from qrscale.screening import direct
 from qrscale.screening.direct import Task
 from qrscale.screening.plan import Members
@@ -30,35 +31,48 @@ FEW = 0.02  # of the rows: heavy ones pin the plane, so their errors shrink with
 
 
 class Plane(NamedTuple):
-    coef: np.ndarray  # (p,)
-    dither: float | None  # that gives the rows of a mass point their sides
+    coef: np.ndarray  # (B, 1, p)
+    dither: np.ndarray  # (B, 1, 1) that gives the rows of a mass point their sides, or 0
+
+    @classmethod
+    def at(cls, coef: np.ndarray) -> Plane:
+        return cls(coef, np.zeros((len(coef), 1, 1)))
+
+    def dithering(self, rows: Any) -> Any:
+        return rows._replace(dither=self.dither if self.dither.any() else None)
 
 
 class SampleOptimum(NamedTuple):
-    coef: np.ndarray  # (p,)
-    dual: np.ndarray  # (m,)
+    coef: np.ndarray  # (B, 1, p)
+    dual: np.ndarray  # (B, 1, m)
+    exact: np.ndarray  # (B,) false where there is none
 
 
 class Estimate(NamedTuple):
     plane: Plane
     errors: Errors
-    error: float  # where the reach is 1; 0 if the plane is known
+    error: np.ndarray  # (B, 1, 1) where the reach is 1; 0 if the plane is known, infinite if lost
 
 
 class Subsample(NamedTuple):
-    rows: Block  # with X (m, p), and vectors (m,)
-    stands_for: np.ndarray  # (m,) so many rows
-    tau: float
-    rhs: np.ndarray | None  # (rank,) whitened: what rows held outside the design leave to it
+    rows: Block  # with X (1 or B, m, p), and vectors (B, 1, m)
+    stands_for: np.ndarray  # (B, 1, m) so many rows; 0 for filling
+    members: Members  # (B, 1)
     coordinates: Coordinates
 
     @classmethod
-    def of(cls, sample: Sample, member: Members, coordinates: Coordinates) -> Subsample:
-        rows = sample.rows.of(member.variant.ravel())
-        live = (rows.w * sample.stands_for).ravel() > 0
-        rhs = None if member.rhs is None else member.rhs.ravel() @ coordinates.whitener
-        stands_for = sample.stands_for.ravel()[live]
-        return cls(rows.flat(live), stands_for, member.tau.item(), rhs, coordinates)
+    def of(cls, sample: Sample, members: Members, coordinates: Coordinates) -> Subsample:
+        X, y, w, _, number, _ = sample.rows.of(members.variant[:, 0])
+        y, w, number = (np.broadcast_to(a, (len(members.tau), 1, len(X))) for a in (y, w, number))
+        rows = Block(X[None], y, w, None, number)
+        return cls(rows, sample.stands_for * (w > 0), members, coordinates)
+
+    def take(self, some: np.ndarray) -> Subsample:
+        return Subsample._make([*taken(self[:3], some), self.coordinates])
+
+    @property
+    def tau(self) -> np.ndarray:
+        return self.members.tau[..., None]
 
     @property
     def mass(self) -> np.ndarray:
@@ -68,103 +82,155 @@ class Subsample(NamedTuple):
     def whitener(self) -> np.ndarray:
         return self.coordinates.whitener
 
+    @property
+    def rhs(self) -> np.ndarray | None:
+        """(B, 1, rank) whitened: what rows held outside the design leave to it."""
+        return None if self.members.rhs is None else self.members.rhs @ self.whitener
+
+    def whitened(self) -> Programme:
+        rows, rhs = self.rows, None if self.rhs is None else self.rhs[:, 0]
+        columns = self.whitener.T @ rows.X.mT
+        return Programme(columns, rows.y[:, 0], self.mass[:, 0], self.members.tau, rhs)
+
     def residuals(self, plane: Plane) -> np.ndarray:
-        return self.rows._replace(dither=plane.dither).dithered(plane.coef)
+        return plane.dithering(self.rows).dithered(plane.coef)
 
     def slopes(self, plane: Plane) -> np.ndarray:
         return self.tau - (self.residuals(plane) < 0)
 
     def tied(self, coef: np.ndarray) -> np.ndarray:
-        return abs(self.rows.residuals(coef)) <= self.coordinates.least_width(coef).item()
+        return self.rows.live(abs(self.rows.residuals(coef)) <= self.coordinates.least_width(coef))
 
     def optimum(
-        self, start: Plane | None = None, rhs: np.ndarray | None = None
-    ) -> SampleOptimum | None:
-        """Of these rows alone, unless an `rhs` stands in for their own. None if there is none."""
-        task = self._task(self.rows.X, self.rows.y, self.mass, self.rhs if rhs is None else rhs)
-        task = task._replace(start=start and start.coef[None])
-        solution, dual = direct.solve_with_dual(task, method="ipm")
-        return SampleOptimum(solution.coef[0], dual[0]) if solution.exact[0] else None
+        self, start: np.ndarray | None = None, rhs: np.ndarray | None = None
+    ) -> SampleOptimum:
+        """Of these rows alone, unless an `rhs` stands in for their own."""
+        rows = self.rows._replace(w=self.mass)
+        return self._solved(rows, self.rhs if rhs is None else rhs, start)
 
-    def estimate(self, optimum: SampleOptimum | None) -> Estimate | None:
-        plane = optimum and self._dithered(optimum)
-        return plane and self._with_errors(plane, self.slopes(plane))
+    def estimate(self, optimum: SampleOptimum, before: Any = 0.0) -> Estimate:
+        """Only the slopes that differ from those `before` add noise."""
+        plane = self._dithered(optimum)
+        estimate = self._with_errors(plane, self.slopes(plane) - before)
+        estimate.error[~optimum.exact] = np.inf
+        return estimate
 
     def about(self, coef: np.ndarray) -> Estimate:
-        """For a plane that is known more closely than these rows could tell."""
-        plane = Plane(coef, None)
-        return self._with_errors(plane, self.slopes(plane))._replace(error=0.0)
+        """For planes that are known more closely than these rows could tell."""
+        plane = Plane.at(coef)
+        return self._with_errors(plane, self.slopes(plane))._replace(error=0 * plane.dither)
 
-    def step(self, plane: Plane, imbalance: np.ndarray) -> Estimate | None:
-        """From the whole design's `imbalance` at a plane: only rows that cross it add noise."""
+    def step(self, plane: Plane, imbalance: np.ndarray) -> Estimate:
+        """From the whole design's `imbalance` at each plane."""
         before = self.slopes(plane)
-        rhs = (self.mass * before) @ self.rows.X @ self.whitener - imbalance
-        if not (optimum := self.optimum(plane, rhs)):
-            return self.estimate(self.optimum(plane))
-        after = self._dithered(optimum)
-        return self._with_errors(after, self.slopes(after) - before)
+        rhs = self.rows.column_sums(self.mass * before) @ self.whitener - imbalance
+        optimum = self.optimum(plane.coef, rhs)
+        if (lost := ~optimum.exact).any():
+            store(optimum, lost, self.take(lost).optimum(plane.coef[lost]))
+            before[lost] = 0
+        return self.estimate(optimum, before)
 
-    def joined(self, drawn: Block, within: np.ndarray, rate: float) -> Subsample:
-        """With rows `drawn` at this rate from a zone, which holds those of these `within` (m,).
+    def joined(self, drawn: Block, within: np.ndarray, rate: np.ndarray) -> Subsample:
+        """With rows `drawn` at this rate from zones, which hold those of these `within`.
 
         All draws go by the same priorities, so a row is in one of them by its greatest chance.
         """
-        more = drawn.flat(((drawn.w > 0) & ~np.isin(drawn.number, self.rows.number)).ravel())
+        count, mean_weight = len(self.tau), self.coordinates.mean_weight
+        member = np.arange(count)[:, None, None]
+        known = (self.rows.number * count + member)[self.rows.w > 0]
+        more = drawn.among(drawn.live(~np.isin(drawn.number * count + member, known)))
         own, theirs = (
-            part._replace(nearness=1).chance(rate, self.coordinates.mean_weight)
-            for part in (self.rows, more)
+            part._replace(nearness=1).chance(rate, mean_weight) for part in (self.rows, more)
         )
-        chances = np.maximum(own * within, 1 / self.stands_for), theirs + 0 * more.w
-        rows = each(lambda *parts: np.concatenate(parts), self.rows, more)
-        return self._replace(rows=rows, stands_for=1 / np.concatenate(chances))
+        stands_for = np.minimum(1 / (own * within), self.stands_for), (more.w > 0) / theirs
+        X = np.broadcast_to(self.rows.X, (count, *self.rows.X.shape[1:]))
+        vectors = ((part.y, part.w, None, part.number) for part in (self.rows, more))
+        rows = Block._make([np.hstack([X, more.X]), *each(_side_by_side, *vectors), None])
+        return self._replace(rows=rows, stands_for=_side_by_side(*stands_for))
 
-    def _task(self, X: np.ndarray, y: np.ndarray, w: np.ndarray, rhs: np.ndarray | None) -> Task:
-        rhs = None if rhs is None else rhs[None]
-        return Task(X[None], y[None], w[None], np.array([self.tau]), self.whitener[None], rhs=rhs)
+    def _solved(
+        self, rows: Block, rhs: np.ndarray | None, start: np.ndarray | None = None
+    ) -> SampleOptimum:
+        y, w, tau, start, rhs = each(
+            lambda part: part[:, 0], (rows.y, rows.w, self.members.tau, start, rhs)
+        )
+        task = Task(rows.X, y, w, tau, self.whitener[None], start, rhs=rhs)
+        solution, dual = direct.solve_with_dual(task, method="ipm")
+        return SampleOptimum(solution.coef[:, None], dual[:, None], solution.exact)
 
     def _dithered(self, optimum: SampleOptimum) -> Plane:
-        """With a dither if more rows lie on it than it takes to place it."""
-        (coef, dual), X, tied = optimum, self.rows.X, self.tied(optimum.coef)
-        if tied.sum() <= self.whitener.shape[1] or not (dither := self._dither(coef, tied)):
-            return Plane(coef, None)
+        """With a dither where more rows lie on it than it takes to place it."""
+        plane, tied = Plane.at(optimum.coef.copy()), self.tied(optimum.coef)
+        if not (crowded := optimum.exact & (total(tied).ravel() > self.whitener.shape[1])).any():
+            return plane
+        own, (coef, dual, _), tied = self.take(crowded), taken(optimum, crowded), tied[crowded]
+        dither = own._dither(coef, tied)
         # The dither is too small to move any other row, so the tied ones alone place it.
-        y, rhs = noise(self.rows.number[tied]).astype(float), dual[tied] @ X[tied] @ self.whitener
-        within = direct.solve(self._task(X[tied], y, self.mass[tied], rhs), method="ipm")
-        return Plane(coef + dither * within.coef[0] * within.exact, dither)
+        rows = own.rows._replace(y=noise(own.rows.number).astype(float), w=own.mass).among(tied)
+        within = own._solved(rows, own.rows.column_sums(dual * tied) @ self.whitener)
+        coef = coef + dither * within.coef * within.exact[:, None, None]
+        store(plane, crowded, Plane(coef, dither))
+        return plane
 
-    def _dither(self, coef: np.ndarray, tied: np.ndarray) -> float | None:
-        """None where rounding is too coarse to leave room for one."""
-        distances = np.sort(abs(self.rows.residuals(coef)[~tied]))[: NEAREST * len(coef)]
-        least = LEAST_DITHER * self.stands_for.sum() * self.coordinates.least_width(coef).item()
-        nearest = distances[-1] if len(distances) else least / DITHER
-        return max(DITHER * nearest, np.float64(least)) if least < MOST_DITHER * nearest else None
+    def _dither(self, coef: np.ndarray, tied: np.ndarray) -> np.ndarray:
+        """0 where rounding is too coarse to leave room for one."""
+        untied = self.rows.live(~tied)
+        nearest = reached(abs(self.rows.residuals(coef)), untied, NEAREST * coef.shape[-1])
+        least = LEAST_DITHER * total(self.stands_for) * self.coordinates.least_width(coef)
+        nearest = np.where(total(untied), nearest, least / DITHER)
+        return np.maximum(DITHER * nearest, least) * (least < MOST_DITHER * nearest)
 
     def _with_errors(self, plane: Plane, changes: np.ndarray) -> Estimate:
-        """For a plane that was found from such `changes` (m,) of the rows' slopes.
+        """For planes that were found from such `changes` of the rows' slopes.
 
         The density is taken over bandwidths that shrink until they fit the errors, as in Brown and
         Wang's induced smoothing.
         """
-        whitener, w = self.whitener, self.rows.w / self.coordinates.mean_weight
-        mass = w * self.stands_for
-        Z, resid = whitener.T @ self.rows.X.T, abs(self.residuals(plane))
-        typical, least = np.sqrt(resid).mean() ** 2, self.coordinates.least_width(plane.coef)
-        unit = max(FINEST * (plane.dither or typical), least.item(), TINY)
+        w, live = self.rows.w / self.coordinates.mean_weight, self.rows.w > 0
+        mass, resid = w * self.stands_for, abs(self.residuals(plane))
+        typical = (total(np.sqrt(resid) * live) / total(live)) ** 2
+        unit = FINEST * np.where(plane.dither > 0, plane.dither, typical)
+        unit = np.maximum(unit, self.coordinates.least_width(plane.coef)) + TINY
         sampling = mass * (mass - w) * changes**2
         # The rows at the plane place it no more finely than they lie, unless they are heavy.
         grain = mass * (mass - w + np.minimum(w, 1)) / 4
-        errors = np.full(len(w), typical / unit / BANDWIDTH + 1)
-        for _ in range(MAX_ROUNDS):
-            widths = BANDWIDTH * errors
-            closeness = 1 / (1 + np.minimum(resid / unit / widths, 1e50) ** 2)
-            closeness *= np.sqrt(closeness)
-            hessian, meat = (
-                steadied(((Z * part) @ Z.T)[None])[0]
-                for part in (mass * closeness / (2 * widths), sampling + grain * closeness)
-            )
-            root = np.linalg.solve(hessian, np.linalg.cholesky(meat)).T
-            errors, before = np.sqrt(((root @ Z) ** 2).sum(0) + 1), errors
-            if np.mean((errors > SETTLED * before) | (before > SETTLED * errors)) < FEW:
-                break
-        finest = np.partition(errors, at := int(FEW * len(errors)))[at]
-        return Estimate(plane, Errors(root @ whitener.T / finest), unit * finest)
+        white = self.whitened()._replace(y=(resid / unit)[:, 0], w=mass[:, 0])
+        errors, rank = (
+            typical[:, 0] / unit[:, 0] / BANDWIDTH + np.ones(w.shape[-1]),
+            self.whitener.shape[1],
+        )
+        first = Smoothing(errors, np.zeros((len(w), rank, rank)), self.members.tau > 0)
+        data = white, sampling[:, 0], grain[:, 0]
+        errors, root, _ = while_active(np, MAX_ROUNDS, _narrower, data, first)
+        finest = reached(errors[:, None], live, FEW * total(live))
+        return Estimate(plane, Errors(root @ self.whitener.T / finest), unit * finest)
+
+
+class Smoothing(NamedTuple):
+    errors: np.ndarray  # (B, m) at each row
+    root: np.ndarray  # (B, rank, rank) of the plane's covariance
+    active: np.ndarray  # (B, 1)
+
+
+def _narrower(
+    white: Programme, sampling: np.ndarray, grain: np.ndarray, before: Smoothing
+) -> Smoothing:
+    """The errors that follow from bandwidths that suit those `before`. y is abs(residual)."""
+    widths = BANDWIDTH * before.errors
+    closeness = 1 / (1 + np.minimum(white.y / widths, 1e50) ** 2)
+    closeness *= np.sqrt(closeness)
+    hessian = steadied(white.gram(white.w * closeness / (2 * widths)))
+    meat = steadied(white.gram(sampling + grain * closeness))
+    root = np.linalg.solve(hessian, np.linalg.cholesky(meat)).mT
+    errors = np.sqrt(column_squares(root @ white.columns) + 1)
+    moved = (errors > SETTLED * before.errors) | (before.errors > SETTLED * errors)
+    return Smoothing(errors, root, total(moved & (white.w > 0)) >= FEW * total(white.w > 0))
+
+
+def reached(values: np.ndarray, counts: np.ndarray, rows: Any) -> np.ndarray:
+    """(B, 1, 1) the least of the values (B, 1, m) up to which the `counts` add up to `rows`."""
+    return first_reaching(values[:, 0], counts[:, 0], np.reshape(rows, (-1, 1)))[:, None]
+
+
+def _side_by_side(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, axis=-1)
