@@ -11,7 +11,7 @@ import pytest
 import qrscale
 from qrscale.backend import jax_runner
 from qrscale.backend.borrowed import ALIGNED, Borrowed
-from qrscale.inference import resampling
+from qrscale.inference import density, resampling, rows
 from tests.test_resampling import assert_draws_are_optimal, make_data
 
 COMPILED = "/jax/core/compile/backend_compile_duration"
@@ -177,9 +177,9 @@ def test_a_batch(counts, method, columns, tol):
 def test_members_of_any_sizes_take_a_few_shapes_and_little_padding(backend):
     sizes = np.random.default_rng(0).lognormal(4.8, 1.3, 4_000).astype(int) + 1
     slices = list(backend.slices(sizes, 10))
-    assert len({(len(members), rows) for members, rows in slices}) <= 4
-    assert sum(len(members) * rows for members, rows in slices) < 3.5 * sizes.sum()
-    assert all((sizes[members] <= rows).all() for members, rows in slices)
+    assert len({(len(members), length) for members, length in slices}) <= 4
+    assert sum(len(members) * length for members, length in slices) < 3.5 * sizes.sum()
+    assert all((sizes[members] <= length).all() for members, length in slices)
     assert len(np.unique(np.concatenate([members for members, _ in slices]))) == len(sizes)
 
 
@@ -207,3 +207,15 @@ def test_rolling_windows(counts):
     X, y = make_data("smooth", 230)
     assert_as_on_numpy(partial(qrscale.rolling, window=200), X, y, [0.3, 0.6])
     assert counts.lowered >= {"band_task", "solve", "certified"}
+
+
+@pytest.mark.parametrize("weights", [None, "sampling", "frequency"])
+def test_a_summary_sums_where_the_design_is(counts, monkeypatch, weights):
+    X, y = make_data("smooth", 3_000)
+    options = {"weights": np.arange(len(y)) % 3, "weight_type": weights} if weights else {}
+    fit, plain = (qrscale.fit(X, y, [0.2, 0.5], backend="numpy", **options) for _ in range(2))
+    fit = replace(fit, options=replace(fit.options, backend="jax"))
+    monkeypatch.setattr(rows, "COMPILED_NUMBERS", 0)
+    monkeypatch.setattr(density, "_exactly", lambda _: plain.options)  # other tests compile refits
+    np.testing.assert_allclose(fit.summary().cov, plain.summary().cov, rtol=1e-8)
+    assert counts.lowered >= {"_influence", "_grams", "_histogram"}

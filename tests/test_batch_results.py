@@ -136,6 +136,20 @@ def test_a_batch_summary_refits_its_members_together(monkeypatch, se, weights, k
     assert np.isfinite(alone[..., :2]).all()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", [{}, {"scheme": "xy"}, {"cluster": "year"}])
+def test_the_draws_of_short_members_are_one_batch(sales, options, monkeypatch):
+    fits = qrscale.rq("units ~ price", sales, TAU, "weight", by="store")
+    monkeypatch.delattr("qrscale.results.bootstrap.draw")
+    boot = fits.bootstrap(9, seed=2, **options)
+    for key, rows in sales.groupby("store"):
+        X = np.column_stack([np.ones(len(rows)), rows.price])
+        problem = ExactProblem(X, rows.units.to_numpy(), boot[key].weights(8))
+        for tau, coef in zip(TAU, boot[key].coef[8], strict=True):
+            least = problem.minimum(tau, coef).value
+            assert float(problem.loss(coef, tau)) == pytest.approx(float(least), rel=1e-12)
+
+
 def test_a_batch_summary_holds_its_members_summaries(troubled):
     fits, _ = troubled
     with pytest.warns(UserWarning, match="groups? .*'(tiny|flat)'"):

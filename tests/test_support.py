@@ -9,7 +9,8 @@ from scipy.linalg import sqrtm
 
 import qrscale
 from benchmarks import coverage
-from qrscale.inference.clusters import Clusters, duals
+from qrscale.inference.clusters import Clusters
+from qrscale.inference.duals import duals
 from qrscale.inference.misfit import misfit
 from qrscale.inference.rows import Rows
 

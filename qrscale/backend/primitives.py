@@ -1,6 +1,7 @@
 """Small solves and selection for kernels, on NumPy or JAX arrays alike."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ lazy from qrscale.backend import jax_linalg
 type Array = Any  # a NumPy or JAX array
 
 EPS = float(np.finfo(float).eps)
+FEW_WEIGHTED = 0.25  # of the rows: so few are picked out sooner than all are multiplied
 GOLDEN = 0.6180339887498949  # its multiples spread evenly over (0, 1), modulo 1
 LEAST_RIDGE = 1e-14  # above the rounding of a long float64 sum
 TINY = 1e-280  # keeps a divisor from 0, with room left to multiply the quotient
@@ -60,6 +62,31 @@ def weighted_gram(X: Array, weights: Array) -> Array:
     if isinstance(X, np.ndarray):  # which would otherwise loop along the short rows
         return np.multiply(X.T, weights, order="C") @ X
     return X.T * weights @ X
+
+
+def weighted_grams(columns: Array, weights: Array) -> Array:
+    """(..., k, p, p) of columns (..., p, m), under each of the weights (..., k, m) of 0 or more."""
+    xp, p = namespace(columns), columns.shape[-2]
+    if xp is np and columns.ndim == 2 and (used := weights.any(0)).mean() < FEW_WEIGHTED:
+        columns, weights = columns[:, used], weights[:, used]
+    if 2 * weights.shape[-2] <= p:  # k·p products for each row, against p² / 2 for the pairs
+        scaled = (root[..., None, :] * columns for root in xp.unstack(xp.sqrt(weights), axis=-2))
+        return xp.stack([each @ each.mT for each in scaled], axis=-3)
+    left, right, place = _pairs(p)
+    if xp is not np:
+        return inner(weights, columns[..., left, :] * columns[..., right, :])[..., place]
+    pairs = np.empty((*columns.shape[:-2], len(left), columns.shape[-1]))
+    for c, first in enumerate(place.diagonal().tolist()):
+        np.multiply(columns[..., [c], :], columns[..., c:, :], pairs[..., first : first + p - c, :])
+    return (weights @ pairs.mT)[..., place]
+
+
+@cache
+def _pairs(p: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs of so many columns, and the place (p, p) of each among them."""
+    (left, right), place = np.triu_indices(p), np.empty((p, p), int)
+    place[left, right] = place[right, left] = np.arange(len(left))
+    return left, right, place
 
 
 def powers_of_two(X: Array) -> Array:

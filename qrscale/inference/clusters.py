@@ -9,6 +9,7 @@ import numpy as np
 lazy from scipy.sparse import csc_array
 
 from qrscale.backend.primitives import TINY
+from qrscale.inference.duals import duals, leanings
 from qrscale.inference.rows import FULL_LEVERAGE, Part, Rows, chunks
 
 LEAST_LEVERAGE = 0.01  # correcting for less would change an error by under half a percent
@@ -98,7 +99,7 @@ class Clusters:
             return np.zeros(k)
 
         def moments(part: Part) -> np.ndarray:
-            sides = leanings(rows, part, self.on_plane)
+            sides = leanings(part, rows.coef, rows.zero, self.on_plane @ rows.basis.T)
             counted = sides * part.copies
             return np.stack([counted, counted * sides])
 
@@ -135,7 +136,7 @@ class Clusters:
         done, squares = np.empty((0, k * p)), np.zeros(k)
 
         def terms(part: Part) -> np.ndarray:
-            Z, sides = rows.basis.T @ part.X.T, rows.sides(part)
+            Z, sides = part.whitened(rows.basis), part.sides(rows.coef, rows.zero)
             psi = rows.tau[:, None] - (sides <= 0)
             if on_plane is not None:
                 t, i = np.divmod(np.flatnonzero(sides == 0), len(part.y))
@@ -187,33 +188,3 @@ class Clusters:
         for g in np.flatnonzero(np.diff(edges)):
             own = slice(edges[g], edges[g + 1])
             sums[g] += sums[g] @ direction[own].T * gain[own] @ direction[own]
-
-
-def duals(rows: Rows) -> np.ndarray:
-    """(k, p) c such that with psi = tau - 1/2 + c'z on the plane, all scores sum to zero.
-
-    That is the optimal dual, which is the same for -y at 1 - tau. Tied rows share it evenly.
-    """
-    k, p = rows.coef.shape
-
-    def sums(part: Part) -> np.ndarray:
-        sides, total = rows.sides(part), np.zeros((k, p + 1, p))
-        total[:, p] = (sides * part.weight) @ (part.X @ rows.basis) / 2
-        for t in np.flatnonzero(~sides.all(axis=1)):
-            tied = part.take(np.flatnonzero(sides[t] == 0))
-            Z = tied.X @ rows.basis
-            total[t, :p] = Z.T * tied.weight @ Z
-        return total
-
-    total = rows.total(sums, k + p)
-    off = total[:, p] + np.outer(rows.tau - 0.5, rows.influence.constant)
-    return -(np.linalg.pinv(total[:, :p], hermitian=True) @ off[..., None])[..., 0]
-
-
-def leanings(rows: Rows, part: Part, on_plane: np.ndarray) -> np.ndarray:
-    """(k, rows): 1 above the fit, -1 below it, and on it between them as `duals` says."""
-    sides = rows.sides(part)
-    t, i = np.divmod(np.flatnonzero(sides == 0), len(part.y))
-    found = sides.astype(float)
-    found[t, i] = 2 * np.vecdot((on_plane @ rows.basis.T)[t], part.X[i]).clip(-0.5, 0.5)
-    return found

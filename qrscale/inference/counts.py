@@ -5,13 +5,14 @@ Koenker assume. Powell's count of those that do is right for any model, but nois
 where rows are many, and elsewhere once the rows near the plane are spread too unevenly for chance.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from qrscale.backend import Array, namespace
 from qrscale.backend.primitives import TINY
-from qrscale.inference.distances import PRIOR_ROWS
+from qrscale.inference.distances import PRIOR_ROWS, trusted_distances
+from qrscale.inference.effective import Leverage
 from qrscale.inference.misfit import TRUSTED_ROWS
 from qrscale.inference.rows import Part, Rows
 
@@ -31,59 +32,61 @@ TINY_GROUP = 5  # so few rows keep all of it: their count tells nothing
 
 
 class Window(NamedTuple):
-    """Each is (k, rows), or (1, rows) for a leverage that the quantiles share."""
+    """The rows between two planes around each quantile."""
 
-    distance: np.ndarray  # between the planes
-    offset: np.ndarray  # of y from their centre
-    leverage: np.ndarray
+    centre: Array  # (k, p)
+    spread: Array  # (k, p) from one plane to the other
+    unit: Array  # (k, 1) the mean distance between them
+    scales: Array  # (k, p) on z, of the rows' losses
+    share: Array  # (k,) of the rows
+    tail: Array  # (k,)
+    leverage: Leverage
 
 
-def counted_hessian(
-    rows: Rows, window: Callable[[Part, np.ndarray], Window], share: np.ndarray, leverages: int
-) -> np.ndarray:
-    """(k, p, p), where `share` (k,) of the rows are in the windows, which have 1 or k leverages.
+def counted_hessian(rows: Rows, window: Window) -> np.ndarray:
+    """(k, p, p) in the window's unit.
 
     One pass sums the usual Hessian, the one counted by a wide kernel, and what `unevenness` needs.
     """
-    k, share = len(share), share[:, None]
-    starts = np.cumsum([k, k, k, leverages])
-
-    def weigh(part: Part, Z: np.ndarray) -> np.ndarray:
-        distance, offset, leverage = window(part, Z)
-        weights = np.empty((3 * k + 2 * leverages, len(part.y)))  # filled in place, for speed
-        usual, counted, near, whole, noise = np.split(weights, starts)
-        squares, sparse = np.square(offset / distance), leverage**2 * share**-2
-        np.maximum(PEAK - squares * (PEAK / REACH**2), 0, out=usual)
-        usual -= share
-        usual /= 1 + PRIOR_ROWS**2 * sparse
-        usual += share
-        usual /= distance
-        np.maximum(1 - squares * (WIDE * REACH) ** -2, 0, out=near)
-        np.maximum(PEAK / WIDE / (1 + PULL * sparse), PEAK / WIDE * LEAST_WORTH, out=counted)
-        counted *= near
-        counted += share * np.minimum(UNCOUNTED + np.square((TINY_GROUP * leverage) ** 2), 1)
-        counted /= distance
-        np.reciprocal(1 + (TRUSTED_ROWS * leverage) ** 2, out=whole)
-        np.multiply(whole**2, leverage, out=noise)
-        near *= whole
-        if rows.sampled or rows.repeated:
-            weights *= part.weight
-        return weights
-
-    grams = rows.grams(weigh, 3 * k + 2 * leverages)
-    usual, counted, near, whole, noise = np.split(grams, starts)
+    k = len(rows.tau)
+    leverages = 1 if window.leverage.correlation is None else k
+    grams = rows.grams(_densities, 3 * k + leverages, window, traced=leverages)
+    usual, counted, near, whole, noise = np.split(grams, np.cumsum([k, k, k, leverages]), -3)
     belief = np.clip((unevenness(rows, near, whole, noise) - CHANCE) / (PLAIN - CHANCE), 0, 1)
-    for t in np.flatnonzero(belief > 0):
-        usual[t] = lowered(usual[t], counted[t], belief[t])
+    for at in map(tuple, np.argwhere(belief > 0)):
+        usual[at] = lowered(usual[at], counted[at], belief[at])
     return usual
+
+
+def _densities(part: Part, Z: Array, window: Window) -> Array:
+    """The weights of those five sums, one after another."""
+    xp, leverage, share = namespace(Z), window.leverage.at(Z), window.share[..., None]
+    distance, scale = part.fitted(window.spread / window.unit), window.scales @ Z
+    inverse = 1 / trusted_distances(distance, scale, leverage, window.share, window.tail)
+    squares, sparse = part.residuals(window.centre), leverage**2 * share**-2
+    squares /= window.unit
+    squares *= inverse
+    squares *= squares
+    usual = xp.maximum(PEAK - squares * (PEAK / REACH**2), 0)
+    usual -= share
+    usual /= 1 + PRIOR_ROWS**2 * sparse
+    usual += share
+    usual *= inverse
+    near = xp.maximum(1 - squares * (WIDE * REACH) ** -2, 0)
+    counted = xp.maximum(PEAK / WIDE / (1 + PULL * sparse), PEAK / WIDE * LEAST_WORTH)
+    counted *= near
+    counted += share * xp.minimum(UNCOUNTED + xp.square((TINY_GROUP * leverage) ** 2), 1)
+    counted *= inverse
+    whole = 1 / (1 + (TRUSTED_ROWS * leverage) ** 2)
+    near *= whole
+    return xp.concatenate([usual, counted, near, whole, whole**2 * leverage], axis=-2)
 
 
 def unevenness(rows: Rows, near: np.ndarray, whole: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """(k,) the squared difference between the Gram matrices of near and all rows, over chance's."""
-    constant = rows.influence.constant
-    mean = (near @ constant @ constant) / (whole @ constant @ constant + TINY)
+    mean = rows.at_constant(near) / (rows.at_constant(whole) + TINY)
     variance = mean * (MEAN_HEIGHT - np.minimum(mean, MOST_UNDER))
-    excess = ((near - mean[:, None, None] * whole) ** 2).sum(axis=(1, 2))
+    excess = ((near - mean[..., None, None] * whole) ** 2).sum(axis=(-2, -1))
     return excess / (variance * np.linalg.trace(noise) + TINY)
 
 

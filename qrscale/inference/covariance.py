@@ -74,7 +74,8 @@ def root_of(matrix: np.ndarray) -> np.ndarray:
 
 def bridge(tau: np.ndarray) -> np.ndarray:
     """The covariance of the scores of one row at each pair of quantiles."""
-    return np.minimum.outer(tau, tau) - np.outer(tau, tau)
+    one, other = tau[..., None], tau[..., None, :]
+    return np.minimum(one, other) - one * other
 
 
 def chi_square(distance: np.ndarray, root: np.ndarray) -> float:

@@ -33,10 +33,18 @@ def halved_to_fit(tau: Any, h: Any) -> np.ndarray:
 
 def refits(rows: Rows, edges: np.ndarray) -> np.ndarray:
     """(2, k, rank) the planes at each window's edges (2, k); NaN for one that is not proven."""
-    if (key := edges.tobytes()) not in rows.refitted:
-        solution = solve_sample(rows.estimate.sample, edges.ravel(), _exactly(rows))
-        rows.refitted[key] = _proven(solution)
-    return rows.refitted[key].reshape(*edges.shape, -1)
+    planes = np.empty((*edges.shape, rows.p))
+    for at, own in rows.each(np.ones(edges.shape[1:], bool)):
+        if (key := _key(levels := edges[:, *np.index_exp[at]])) not in own.refitted:
+            solution = solve_sample(own.estimate.sample, levels.ravel(), _exactly(own))
+            own.refitted[key] = _proven(solution)
+        planes[:, *np.index_exp[at]] = own.refitted[key].reshape(2, -1, rows.p)
+    return planes
+
+
+def _key(edges: np.ndarray) -> bytes:
+    """A stack may round a member's edges otherwise than it does itself."""
+    return edges.astype(np.float32).tobytes()
 
 
 def refit_together(members: list[Rows], edges: list[np.ndarray]) -> None:
@@ -48,7 +56,7 @@ def refit_together(members: list[Rows], edges: list[np.ndarray]) -> None:
         tau = np.array([own.ravel() for _, own in alike])
         solution = solve_groups(X, y, w, bounds, tau, _exactly(members[0]))
         for (rows, own), planes in zip(alike, _proven(solution), strict=True):
-            rows.refitted[own.tobytes()] = planes
+            rows.refitted[_key(own)] = planes
 
 
 def _exactly(rows: Rows) -> Options:

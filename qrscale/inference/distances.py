@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from qrscale.backend.primitives import TINY
+from qrscale.backend import Array, namespace
+from qrscale.backend.loops import only_if
+from qrscale.backend.primitives import TINY, apply
 from qrscale.inference.rows import Part, Rows
 
 # With these numbers the designs of benchmarks/coverage.py are covered.
@@ -26,16 +28,15 @@ def share_between(rows: Rows, planes: np.ndarray, width: np.ndarray) -> np.ndarr
     slack = rows.p / rows.n
     if not (uneven := slack >= EVEN_WINDOW * width).any():
         return width
-    lower, upper = planes[:, uneven]
-
-    def crossed(part: Part) -> np.ndarray:
-        below, above = (rows.sides(part, plane, uneven) for plane in (lower, upper))
-        return (below - above) @ part.weight / 2
-
-    share = width.copy()
-    share[uneven] = rows.total(crossed, len(lower) + rows.p) / rows.n
+    some, share = uneven.reshape(-1, len(rows.tau)).any(axis=0), width.copy()
+    arrays = *planes[..., some, :], rows.zero[..., some]
+    share[..., some] = rows.sum(_between, some.sum() + rows.p, *arrays) / rows.n
     limits = np.maximum(width - slack, 1 / rows.n), width + slack
     return np.where(uneven, share.clip(*limits), width)
+
+
+def _between(part: Part, lower: Array, upper: Array, zero: Array) -> Array:
+    return apply(part.sides(lower, zero) - part.sides(upper, zero), part.weight) / 2
 
 
 def scales_about(rows: Rows, centre: np.ndarray, sparsity: np.ndarray) -> np.ndarray:
@@ -43,44 +44,44 @@ def scales_about(rows: Rows, centre: np.ndarray, sparsity: np.ndarray) -> np.nda
 
     The centre is that of the window, since the fit itself is one of many where n·tau is whole.
     """
-    tau, cap = rows.tau[:, None], (LOSS_CAP * rows.tau * (1 - rows.tau) * sparsity)[:, None]
+    cap = LOSS_CAP * rows.tau * (1 - rows.tau) * sparsity
+    arrays = centre, rows.tau[:, None], cap[..., None], rows.basis
+    scales = rows.sum(_capped_losses, 3 * len(rows.tau) + rows.p, *arrays)
+    mean = apply(scales, rows.influence.constant) / rows.n
+    return scales / np.where(mean > 0, mean, np.nan)[..., None]
 
-    def sums(part: Part) -> np.ndarray:
-        residuals = part.y - centre @ part.X.T
-        loss = tau * residuals
-        np.minimum(np.maximum(loss, loss - residuals, out=loss), cap, out=loss)
-        return loss @ (part.X @ rows.basis * part.weight[:, None])
 
-    scales = rows.total(sums, 3 * len(tau) + rows.p)
-    mean = scales @ rows.influence.constant / rows.n
-    return scales / np.where(mean > 0, mean, np.nan)[:, None]
+def _capped_losses(part: Part, centre: Array, tau: Array, cap: Array, basis: Array) -> Array:
+    xp, residuals = namespace(part.y), part.residuals(centre)
+    loss = tau * residuals
+    loss = xp.minimum(xp.maximum(loss, loss - residuals), cap)
+    loss *= part.weight[..., None, :]
+    return loss @ (part.X @ basis)
 
 
 def trusted_distances(
-    distance: np.ndarray,
-    scale: np.ndarray,
-    leverage: np.ndarray,
-    share: np.ndarray,
-    tail: np.ndarray,
-) -> np.ndarray:
+    distance: Array, scale: Array, leverage: Array, share: Array, tail: Array
+) -> Array:
     """(k, rows) the distances between the planes, in mean distances, shrunk where rows are few.
 
     A row is as well known as a group of 1 / leverage rows, of which `share` are in the window.
     """
-    share, tail = share[:, None], tail[:, None]
-    error = np.sqrt(leverage)  # of a scale, beside its size
-    scale = np.maximum(scale, LEAST_SCALE)
-    narrow = np.minimum(scale * (1 / np.maximum(1 - SCALE_ERRORS * error, TINY)), 1)
+    xp, share, tail = namespace(distance), share[..., None], tail[:, None]
+    error = xp.sqrt(leverage)  # of a scale, beside its size
+    scale = xp.maximum(scale, LEAST_SCALE)
+    narrow = xp.minimum(scale * (1 / xp.maximum(1 - SCALE_ERRORS * error, TINY)), 1)
     # A group draws the centre to itself, so its losses understate how much wider it is.
     scale -= 1
-    scale *= 1 / (1 - np.minimum(leverage, MOST_PULL))
-    scale = np.maximum(scale + 1, narrow)
+    scale *= 1 / (1 - xp.minimum(leverage, MOST_PULL))
+    scale = xp.maximum(scale + 1, narrow)
     doubt = leverage * (PRIOR_ROWS / share)
-    distance = scale + (np.maximum(distance, 0) - scale) / (1 + doubt)
+    distance = scale + (xp.maximum(distance, 0) - scale) / (1 + doubt)
     # No distance is under its own error, or one row on which the planes meet would outweigh all.
-    narrow *= np.minimum(error * share**-0.5, 1)
-    np.maximum(distance, narrow, out=distance)
-    if leverage.max(initial=0) > NO_EDGE * tail.min():
-        edge = np.minimum(leverage**EDGE_POWER * tail**-EDGE_POWER, 1)  # powers of short vectors
-        distance *= 1 + EDGE_EXCESS * (1 - 2 * tail) * edge
-    return distance
+    narrow *= xp.minimum(error * share**-0.5, 1)
+    distance = xp.maximum(distance, narrow)
+
+    def widened() -> Array:
+        edge = xp.minimum(leverage**EDGE_POWER * tail**-EDGE_POWER, 1)  # powers of short vectors
+        return distance * (1 + EDGE_EXCESS * (1 - 2 * tail) * edge)
+
+    return only_if(xp, leverage.max(initial=0) > NO_EDGE * tail.min(), widened, distance)

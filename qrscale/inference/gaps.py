@@ -6,6 +6,8 @@ quantile. Woodruff's interval, between the ranks that the quantile could have, n
 
 import numpy as np
 
+from qrscale.backend import Array, namespace
+from qrscale.backend.primitives import segment_sums
 from qrscale.inference.rows import Part, Rows
 
 RANK_ERRORS = 1.96  # of a 95% interval
@@ -27,9 +29,8 @@ def understatement(
 
     The `steps` to a discrete response's next value are no gaps: they are allowed for elsewhere.
     """
-    constant = rows.influence.constant
     ranks = RANK_ERRORS * np.sqrt(rows.tau * (1 - rows.tau) / n)
-    density = hessian @ constant @ constant / rows.n
+    density = rows.at_constant(hessian) / rows.n
     reach = ranks / np.where(density > 0, density, np.nan)
     ratio = np.fmax(farther_side(rows, centre, reach, ranks) - steps / reach, 1)
     # A distance across m rows varies by 1 / √m of itself.
@@ -44,25 +45,26 @@ def farther_side(
 
     They are taken from the window's centre, since the fit can tilt across a gap and so blur it.
     """
-    last = BINS_PER_REACH * REACHES
-    scale = np.nan_to_num(BINS_PER_REACH / reach)[:, None]
+    scale = np.nan_to_num(BINS_PER_REACH / reach)[..., None]
     centre = np.where(np.isnan(centre), rows.coef, centre)
-
-    def histogram(part: Part) -> np.ndarray:
-        bins = centre @ part.X.T
-        np.subtract(part.y, bins, out=bins)
-        bins *= scale
-        bins = np.rint(bins.clip(-last, last, out=bins), out=bins).astype(np.intp) + last
-        weight = part.weight if rows.sampled or rows.repeated else None
-        return np.array([np.bincount(each, weight, 2 * last + 1) for each in bins])
-
-    counts = rows.total(histogram, 2 * len(reach) + rows.p).cumsum(axis=1)
-    shares = counts / counts[:, -1:]
+    counts = rows.sum(_histogram, 2 * len(rows.tau) + rows.p, centre, scale).cumsum(axis=-1)
+    shares = counts / counts[..., -1:]
 
     def quantile(level: np.ndarray) -> np.ndarray:
-        edges = level[:, None, None] + [[-SHARE_ROUNDING], [SHARE_ROUNDING]]
-        return (shares[:, None] < edges).sum(axis=2).mean(axis=1)
+        edges = level[..., None, None] + [[-SHARE_ROUNDING], [SHARE_ROUNDING]]
+        return (shares[..., None, :] < edges).sum(axis=-1).mean(axis=-1)
 
     ranks = np.minimum(ranks, rows.tail / 2)  # the outermost rows are far apart under any law
     lower, middle, upper = (quantile(rows.tau + side * ranks) for side in (-1, 0, 1))
     return np.maximum(middle - lower, upper - middle) / BINS_PER_REACH
+
+
+def _histogram(part: Part, centre: Array, scale: Array) -> Array:
+    """(k, bins) the weight at each scaled residual."""
+    xp, last, bins = namespace(part.y), BINS_PER_REACH * REACHES, part.residuals(centre)
+    bins *= scale
+    bins = xp.rint(bins.clip(-last, last)).astype(int)
+    bins += (last + (2 * last + 1) * xp.arange(scale.size)).reshape(scale.shape)
+    weights = xp.broadcast_to(part.weight[..., None, :], bins.shape).ravel()
+    counts = segment_sums(weights, bins.ravel(), (2 * last + 1) * scale.size)
+    return counts.reshape(*scale.shape[:-1], -1)

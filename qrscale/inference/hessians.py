@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 lazy from scipy.special import ndtri
 
+from qrscale.backend import Array, namespace
+from qrscale.backend.primitives import apply
 from qrscale.inference.clusters import Clusters
 from qrscale.inference.counts import Window, counted_hessian
 from qrscale.inference.density import (
@@ -21,7 +23,7 @@ from qrscale.inference.density import (
     halved_to_fit,
     refits,
 )
-from qrscale.inference.distances import scales_about, share_between, trusted_distances
+from qrscale.inference.distances import scales_about, share_between
 from qrscale.inference.effective import Effective
 from qrscale.inference.gaps import understatement
 from qrscale.inference.rows import Part, Rows, order_statistics
@@ -66,17 +68,17 @@ def sparsity(rows: Rows, t: int, h: float) -> float:
 def local(rows: Rows, h: np.ndarray) -> np.ndarray:
     """Hendricks and Koenker: each row's density from the distance of two neighbouring planes."""
     h = halved_to_fit(rows.tau, h)
-    return 2 * h[:, None, None] * over_distances(rows, coef_spread(rows, h))
+    return 2 * h[..., None, None] * over_distances(rows, coef_spread(rows, h))
 
 
 def over_distances(rows: Rows, spread: np.ndarray) -> np.ndarray:
     """Σ weight·zz' / x'spread, over the rows where that is positive."""
+    return rows.grams(_over_distance, len(rows.tau), spread, rows.zero)
 
-    def weigh(part: Part, Z: np.ndarray) -> np.ndarray:
-        distance = spread @ part.X.T
-        return part.weight / np.where(distance <= rows.zero[:, None], np.inf, distance)
 
-    return rows.grams(weigh, len(spread))
+def _over_distance(part: Part, Z: Array, spread: Array, zero: Array) -> Array:
+    distance = part.fitted(spread)
+    return 1 / namespace(Z).where(distance <= zero[..., None], np.inf, distance)
 
 
 class Guarded(NamedTuple):
@@ -90,36 +92,34 @@ def guarded(rows: Rows, h: np.ndarray, clusters: Clusters | None = None) -> Guar
     A small group has one or two rows in the window. Its distance is then shrunk towards the mean
     distance times the group's scale, which the losses of all its rows tell.
     """
-    if rows.constant_share < SPANNED:
+    if (rows.constant_share < SPANNED).any():
         return guarded_with_intercept(rows, h, clusters)
     lower, upper = edges = guarded_edges(rows, h)
     h, effective = halved_to_fit(rows.tau, h), Effective(rows, clusters)
     planes = refits(rows, edges)
     spread, share = planes[1] - planes[0], share_between(rows, planes, upper - lower)
-    mean = spread @ rows.influence.mean
-    tied, pinned = ties(rows, spread)
+    mean = apply(spread, rows.influence.mean)
+    tied, many = ties(rows), PINNED_PER_COLUMN * rows.p
+    pinned = ties(rows, spread) if (tied > many).any() else tied
     centre = planes.mean(axis=0)
     scales = scales_about(rows, centre, mean / share)
-    heaped = is_heap(rows, tied, h) | (pinned > PINNED_PER_COLUMN * rows.p) | (mean <= rows.zero)
-    unit = np.where(heaped, np.nan, mean)[:, None]
-
-    def window(part: Part, Z: np.ndarray) -> Window:
-        leverage = effective.leverage(Z)
-        distance, offset = spread / unit @ part.X.T, (part.y - centre @ part.X.T) / unit
-        distance = trusted_distances(distance, scales @ Z, leverage, share, rows.tail)
-        return Window(distance, offset, leverage)
-
-    hessian = counted_hessian(rows, window, share, len(effective.n)) / unit[..., None]
-    for t in np.flatnonzero(heaped).tolist():
-        across_heap = halved_to_fit(rows.tau[t], max(h[t], tied[t] / rows.n / 2))
-        hessian[t] = gaussian_at(rows, t, across_heap, stretched=False)
-    jumping, steps = np.flatnonzero((tied > rows.p) & (mean > rows.zero)), np.zeros(len(h))
-    for t in jumping.tolist():
-        gaps = abs(rows.residuals(t, rows.at_hand))
-        steps[t] = gaps.min(where=gaps > 0, initial=np.inf)
-    hessian /= understatement(rows, hessian, centre, effective.n, steps)[:, None, None]
-    if len(jumping):
-        hessian[jumping] = reaching_next_value(rows, jumping, hessian[jumping], steps[jumping])
+    heaped = is_heap(rows, tied, h) | (pinned > many) | (mean <= rows.zero)
+    unit = np.where(heaped, np.nan, mean)[..., None]
+    window = Window(centre, spread, unit, scales, share, rows.tail, effective.leverage)
+    hessian = counted_hessian(rows, window) / unit[..., None]
+    for at, own in rows.each(heaped):
+        across_heap = halved_to_fit(rows.tau, np.maximum(h[at], tied[at] / own.n / 2))
+        for t in np.flatnonzero(heaped[at]).tolist():
+            hessian[at][t] = gaussian_at(own, t, across_heap[t], stretched=False)
+    jumping, steps = (tied > rows.p) & (mean > rows.zero), np.zeros(h.shape)
+    for at, own in rows.each(jumping):
+        for t in np.flatnonzero(jumping[at]).tolist():
+            gaps = abs(own.residuals(t, own.at_hand))
+            steps[at][t] = gaps.min(where=gaps > 0, initial=np.inf)
+    hessian /= understatement(rows, hessian, centre, effective.n, steps)[..., None, None]
+    for at, own in rows.each(jumping):
+        some = jumping[at]
+        hessian[at][some] = reaching_next_value(own, some, hessian[at][some], steps[at][some])
     return Guarded(hessian, heaped)
 
 
@@ -139,15 +139,15 @@ def reaching_next_value(
 
     A quantile of a discrete response is either right or a whole step off, however many rows.
     """
-
-    def weigh(part: Part, Z: np.ndarray) -> np.ndarray:
-        return part.weight * np.linalg.norm(rows.meat_root.T @ Z, axis=0, keepdims=True)
-
-    tau, root = rows.tau[quantiles], np.linalg.cholesky(rows.grams(weigh, 1)[0])
+    tau, root = rows.tau[quantiles], np.linalg.cholesky(rows.grams(_errors, 1, rows.meat_root)[0])
     whitener = np.linalg.inv(root)
     values, vectors = np.linalg.eigh(whitener @ np.nan_to_num(hessian) @ whitener.T)
     values = np.minimum(values, (ERRORS_PER_STEP * np.sqrt(tau * (1 - tau)) / steps)[:, None])
     return root @ (vectors * values[:, None]) @ vectors.mT @ root.T
+
+
+def _errors(part: Part, Z: Array, meat_root: Array) -> Array:
+    return namespace(Z).linalg.norm(meat_root.T @ Z, axis=0, keepdims=True)
 
 
 def guarded_with_intercept(rows: Rows, h: np.ndarray, clusters: Clusters | None) -> Guarded:
@@ -165,25 +165,21 @@ def guarded_with_intercept(rows: Rows, h: np.ndarray, clusters: Clusters | None)
     return Guarded(back.T @ hessian @ back, heaped)
 
 
-def ties(rows: Rows, spread: np.ndarray) -> np.ndarray:
-    """(2, k): the rows on each plane, and those of them where `spread` vanishes too."""
-    k = len(rows.tau)
+def ties(rows: Rows, spread: np.ndarray | None = None) -> np.ndarray:
+    """(k,) the rows on each plane, or only those of them where `spread` vanishes too."""
+    return rows.sum(_ties, len(rows.tau) + rows.p, rows.coef, spread, rows.zero[..., None])
 
-    def counts(part: Part) -> np.ndarray:
-        residuals = rows.coef @ part.X.T
-        residuals -= part.y
-        on_plane = np.abs(residuals, out=residuals) <= rows.zero[:, None]
-        t, i = np.divmod(np.flatnonzero(on_plane), len(part.y))
-        flat = abs(np.vecdot(part.X[i], spread[t])) <= rows.zero[t]
-        return np.stack([np.bincount(t, part.copies[i] * each, k) for each in (1, flat)])
 
-    return rows.total(counts, k + rows.p)
+def _ties(part: Part, coef: Array, spread: Array | None, zero: Array) -> Array:
+    tied = abs(part.residuals(coef)) <= zero
+    if spread is not None:
+        tied &= abs(part.fitted(spread)) <= zero
+    return apply(1.0 * tied, part.copies)
 
 
 def heaped_quantiles(rows: Rows) -> np.ndarray:
     """(k,) where the response has a mass point on the fit, and so no density."""
-    tied = ties(rows, rows.coef)[0]  # which does not depend on the spread
-    return is_heap(rows, tied, halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n)))
+    return is_heap(rows, ties(rows), halved_to_fit(rows.tau, bandwidth(rows.tau, rows.n)))
 
 
 def is_heap(rows: Rows, tied: np.ndarray, h: np.ndarray) -> np.ndarray:
@@ -200,7 +196,7 @@ def gaussian(rows: Rows, h: np.ndarray) -> np.ndarray:
 def gaussian_at(rows: Rows, t: int, h: float | np.ndarray, *, stretched: bool) -> np.ndarray:
     density = gaussian_kernel(rows, t, h, rows.residuals(t, rows.at_hand), stretched=stretched)
     return rows.grams(
-        lambda part, Z: (part.weight * density(part, rows.residuals(t, part)))[None], 1
+        lambda part, Z: density(part, rows.residuals(t, part))[None], 1, on_host=True
     )[0]
 
 

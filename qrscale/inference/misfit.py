@@ -5,9 +5,9 @@ Some parts of the design then have more than their share of the tail, where scor
 
 import numpy as np
 
-from qrscale.backend.primitives import TINY
-from qrscale.backend.tally import Tally
-from qrscale.inference.clusters import duals, leanings
+from qrscale.backend import Array, namespace
+from qrscale.backend.primitives import TINY, column_squares
+from qrscale.inference.duals import duals, leanings
 from qrscale.inference.rows import Part, Rows
 
 TRUSTED_ROWS = 30  # a smaller group draws the fit to itself, so its signs tell nothing of a misfit
@@ -22,35 +22,23 @@ def misfit(rows: Rows, variance: np.ndarray) -> np.ndarray:
     tau = rows.tau
     if (tau == 0.5).all():  # where a score has the same square on both sides
         return np.eye(rows.p)
-    below, above = np.stack([1 - tau, tau]) ** 2 / variance - 1
-    lower, whole, noise = shares_below(rows)
-    excess = (below - above)[:, None, None] * lower + above[:, None, None] * whole
+    below, above = (1 - tau) ** 2 / variance - 1, tau**2 / variance - 1
+    basis = rows.basis @ np.linalg.inv(rows.meat_root).mT
+    planes = rows.coef, rows.zero, duals(rows) @ rows.basis.mT
+    grams = rows.grams(_shares, len(tau) + 1, *planes, traced=1, basis=basis)
+    lower, whole, noise = np.split(grams, [-2, -1], axis=-3)
+    excess = (below - above)[..., None, None] * lower + above[..., None, None] * whole
     values, vectors = np.linalg.eigh(excess)
-    chance = CHANCE * noise * (tau * below**2 + (1 - tau) * above**2)
+    chance = CHANCE * np.linalg.trace(noise) * (tau * below**2 + (1 - tau) * above**2)
     kept = 1 - chance / np.maximum(np.vecdot(values, values), chance + TINY)
-    gains = np.sqrt(1 + kept[:, None] * np.maximum(values, 0))
-    return vectors * gains[:, None] @ vectors.mT
+    gains = np.sqrt(1 + kept[..., None] * np.maximum(values, 0))
+    return vectors * gains[..., None, :] @ vectors.mT
 
 
-def shares_below(rows: Rows) -> tuple[np.ndarray, np.ndarray, float]:
-    """The meat's shares below each fit (k, p, p) and in all (p, p); the rows' squared shares."""
-    basis, order = rows.basis @ np.linalg.inv(rows.meat_root).T, np.argsort(rows.tau)
-    (k, p), on_plane = rows.coef.shape, duals(rows)
-
-    def terms(part: Part) -> Tally:
-        Z, sides = part.X @ basis, leanings(rows, part, on_plane)
-        leverage = np.einsum("ij,ij->i", Z, Z) * part.scale**2
-        trust = 1 / (1 + (TRUSTED_ROWS * leverage) ** 2)
-        Z *= np.sqrt(trust * part.weight * part.scale)[:, None]
-        steps, before = np.empty((k + 1, p, p)), np.ones(len(Z))
-        # Few rows change sides from one quantile to the next, so only those are summed.
-        for t in order:
-            moved = np.flatnonzero(sides[t] != before)
-            some, change = Z.take(moved, axis=0), (before[moved] - sides[t, moved]) / 2
-            steps[t], before = some.T * change @ some, sides[t]
-        steps[k] = Z.T @ Z
-        return steps, np.array([(trust * leverage) ** 2 @ part.copies])
-
-    steps, noise = rows.fold(terms, k + p)
-    steps[order] = steps[order].cumsum(axis=0)
-    return steps[:k], steps[k], noise.sum()
+def _shares(part: Part, Z: Array, coef: Array, zero: Array, tilt: Array) -> Array:
+    """Weights for the meat below each fit, for all of it, and for the rows' squared shares."""
+    scale = part.scale[..., None, :]
+    leverage = column_squares(Z)[..., None, :] * scale**2
+    trust = 1 / (1 + (TRUSTED_ROWS * leverage) ** 2)
+    lower = (1 - leanings(part, coef, zero, tilt)) * (trust * scale / 2)
+    return namespace(Z).concatenate([lower, trust * scale, trust**2 * leverage * scale], axis=-2)

@@ -12,7 +12,7 @@ from qrscale.backend.tally import Tally
 from qrscale.design.block import Block, noise
 from qrscale.design.dense import Dense
 from qrscale.design.streamed import Streamed
-from qrscale.inference.clusters import duals
+from qrscale.inference.duals import duals
 from qrscale.inference.estimate import Estimate
 from qrscale.inference.rows import Rows
 from qrscale.inference.schemes import DRAWS_PER_WORD, Scheme
@@ -120,7 +120,14 @@ class Resamples:
         return Duals.of(Rows(self.estimate))
 
     def weights(self, draw: int) -> np.ndarray:
-        sample, weights = self.sample, np.zeros(self.n_fitted)
+        """(n,) of every fitted row."""
+        weights = np.zeros(self.n_fitted)
+        weights[self.live] = self.drawn(np.array([draw]))[0]
+        return weights
+
+    def drawn(self, draws: np.ndarray) -> np.ndarray:
+        """(draws, rows) the weights of the rows that have any."""
+        sample = self.sample
         w: Any
         if isinstance(sample, Stream) and sample.weighted:
             w = sample.fold(
@@ -129,8 +136,7 @@ class Resamples:
         else:
             w = sample.weights if sample.weighted else 1
         units = self.scheme.units_of(np.arange(sample.n_rows))
-        weights[self.live] = w * self.scheme.multipliers(np.array([draw]), Backend())(units)[:, 0]
-        return weights
+        return w * self.scheme.multipliers(draws, Backend())(units).T
 
     def scores(self, backend: Backend, planes: Planes | Duals, draws: np.ndarray) -> np.ndarray:
         """(1 + draws, k, p) sums of weight x psi over all rows: the fit's own, then each draw's."""

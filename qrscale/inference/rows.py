@@ -1,24 +1,28 @@
-"""The rows that inference rests on, and sums over them."""
+"""The rows that inference rests on, and sums over them.
+
+Shapes are given for one fit. A stack of fits (`stacks.py`) puts an axis of members before each.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrscale.backend.loops import quiet
-from qrscale.backend.primitives import TINY, powers_of_two
-from qrscale.backend.runner import Backend
+from qrscale.backend import Array, Backend, choose_backend, namespace
+from qrscale.backend.loops import each, quiet
+from qrscale.backend.primitives import TINY, apply, column_squares, powers_of_two, weighted_grams
 from qrscale.backend.tally import Tally, merged
 from qrscale.design.whitening import MAGNITUDE_LIMIT
 from qrscale.inference.estimate import Estimate
 from qrscale.inputs.sample import Chunk, Stream
 from qrscale.inputs.sizes import directions
-from qrscale.inputs.sparsity import as_dense, on_host
+from qrscale.inputs.sparsity import as_dense, is_sparse, on_host
 
 CHUNK_CELLS = 2**18  # temporaries of 2 MB stay in the cache
 CHUNK_ROWS_AT_LEAST = 256  # shorter matrix products run far below full speed
 CHUNKS_WORTH_A_THREAD = 4
+COMPILED_NUMBERS = 2**20  # of a design: a smaller one is summed sooner than programs are called
 PROBE_ROWS = 512  # enough to tell an order of magnitude
 # A residual is zero if it is this small beside the spread of y, or beside the terms that cancel.
 ZERO_BESIDE_SPREAD = 1e-10
@@ -36,9 +40,16 @@ def probe(values: np.ndarray) -> np.ndarray:
     return as_dense(values[:: max(1, values.shape[0] // PROBE_ROWS)])
 
 
-def chunks(rows: int, cells_per_row: int, together: int = 1) -> Iterator[slice]:
-    size = together * max(CHUNK_ROWS_AT_LEAST, CHUNK_CELLS // cells_per_row)
+def chunks(
+    rows: int, cells_per_row: int, together: int = 1, cells: int = CHUNK_CELLS
+) -> Iterator[slice]:
+    size = together * max(CHUNK_ROWS_AT_LEAST, cells // cells_per_row)
     return (slice(start, start + size) for start in range(0, rows, size))
+
+
+def gram_cells(k: int, p: int) -> int:
+    """The numbers that `weighted_grams` holds for each row."""
+    return k + (3 * p if 2 * k <= p else p * (p + 1) // 2)
 
 
 def order_statistics(values: np.ndarray, count: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -50,15 +61,38 @@ def order_statistics(values: np.ndarray, count: np.ndarray, places: np.ndarray) 
 class Part(NamedTuple):
     """Rows that each stand for `copies` rows of sampling weight `scale`."""
 
-    X: np.ndarray
-    y: np.ndarray
-    copies: np.ndarray
-    scale: np.ndarray
-    weight: np.ndarray  # their product
+    X: Array
+    y: Array
+    copies: Array
+    scale: Array
+    weight: Array  # their product
 
     def take(self, index: slice | np.ndarray) -> Part:
         """These rows, dense."""
-        return Part(as_dense(self.X[index]), *(field[index] for field in self[1:]))
+        X = as_dense(self.X[index]) if is_sparse(self.X) else self.X[..., index, :]
+        return Part(X, *(+field[..., index] for field in self[1:]))  # products need real ones
+
+    def fitted(self, coef: Array) -> Array:
+        """(k, rows) for planes (k, p)."""
+        return coef @ self.X.mT
+
+    def residuals(self, coef: Array) -> Array:
+        residuals = self.fitted(-coef)
+        residuals += self.y[..., None, :]
+        return residuals
+
+    def sides(self, coef: Array, zero: Array) -> Array:
+        """(k, rows): 1 above each plane; 0 within `zero` (k,) of it; -1 below it."""
+        residuals, zero = self.residuals(coef), zero[..., None]
+        return (residuals > zero).view(np.int8) - (residuals < -zero).view(np.int8)
+
+    def whitened(self, basis: Array) -> Array:
+        """Z (p, rows)"""
+        return self.fitted(basis.mT)
+
+
+# From a part, its Z and further arrays to a weight of 0 or more (k, rows).
+type Weigh = Callable[..., Array]
 
 
 class Influence(NamedTuple):
@@ -99,10 +133,25 @@ class Rows:
             mean_weight = 1.0 if w is None else w.sum() / self.length
         self.unit = mean_weight if self.sampled else 1.0  # of the weights
         # The n of the formulas, in which a frequency weight counts as so many rows.
-        self.n: float = round(self.length * mean_weight) if self.repeated else self.length
+        self.n: Any = round(self.length * mean_weight) if self.repeated else self.length
         self.tail_rows = np.round(self.n * self.tail, 9)  # 1 - 0.9 is below 0.1
         self.p = self.coef.shape[1]
         self.refitted: dict[bytes, np.ndarray] = {}  # planes at other quantiles, by those
+        self.sandwiches: dict[tuple[str | None, str], Any] = {}  # that a stack found, by method
+
+    def each(self, marked: np.ndarray) -> Iterator[tuple[Any, Rows]]:
+        """The fits that have a marked quantile (k,), after their index into any array."""
+        if marked.any():
+            yield (), self
+
+    @cached_property
+    def backend(self) -> Backend:
+        """That of the sums: a GPU's for a long dense design, if the fit asked for JAX."""
+        sample, options = self.estimate.sample, self.estimate.options
+        dense = not (isinstance(sample, Stream) or is_sparse(sample.X))
+        compiled = options.backend == "jax" and dense and self.length * self.p >= COMPILED_NUMBERS
+        backend = choose_backend("jax" if compiled else "numpy", None, 0, 0, options.progress)
+        return backend.for_stragglers()  # on a CPU, BLAS sums several times as fast as XLA
 
     @cached_property
     def whole(self) -> Part:
@@ -115,70 +164,92 @@ class Rows:
     def at_hand(self) -> Part:
         """Every row, or of a stream enough to measure a spread by."""
         sample = self.estimate.sample
-        return self._part(sample.probe) if isinstance(sample, Stream) else self.whole
+        return self._part(_on_host(sample.probe)) if isinstance(sample, Stream) else self.whole
+
+    @cached_property
+    def placed(self) -> Part:
+        """`at_hand`, where the backend sums."""
+        if type(backend := self.backend) is Backend:
+            return self.at_hand
+        sample, used = self.estimate.sample, self.used
+        with backend.scope():
+            parts = sample.X, sample.y, sample.weights
+            return self._part(Chunk(*each(lambda part: backend.place(part[used]), parts)))
 
     def _part(self, chunk: Chunk) -> Part:
-        ones = np.broadcast_to(1.0, len(chunk.y))
+        ones = namespace(chunk.y).broadcast_to(1.0, chunk.y.shape)
         weight = ones if chunk.w is None else chunk.w / self.unit
         copies, scale = (weight, ones) if self.repeated else (ones, weight)
-        return Part(on_host(chunk.X), chunk.y, copies, scale, weight)
+        return Part(chunk.X, chunk.y, copies, scale, weight)
 
     @cached_property
     def basis(self) -> np.ndarray:
         """(p, p), such that the sum of weight·zz' is the identity."""
-
-        def first_gram(part: Part) -> np.ndarray:
-            X = part.X
-            return (X.T * part.weight if self.sampled or self.repeated else X.T) @ X
-
-        basis, gram = np.eye(self.p), self.total(first_gram, self.p)
-        if not (np.clip(squares := gram.diagonal(), *SAFE_SQUARES) == squares).all():
-            largest = self.fold(lambda part: (np.zeros(0), abs(part.X).max(0)[None]), self.p)[1]
-            basis = basis / powers_of_two(largest)
-            gram = self.grams(lambda part, Z: part.weight[None], 1, basis)[0]
+        basis, gram = np.eye(self.p), self.sum(_gram, self.p, weighted=self.is_weighted)
+        squares = np.linalg.diagonal(gram)
+        if not (np.clip(squares, *SAFE_SQUARES) == squares).all():
+            largest = self.fold(lambda part: (np.zeros(0), abs(part.X).max(-2)[None]), self.p)[1]
+            basis = basis / powers_of_two(np.moveaxis(largest, 0, -2))[..., None, :]
+            gram = self.grams(_evenly, 1, basis=basis)[..., 0, :, :]
         for _ in range(WHITENING_ROUNDS):
-            norms = np.sqrt(gram.diagonal())
-            values, vectors = np.linalg.eigh(gram / norms / norms[:, None])
-            floor = values[-1] * np.finfo(float).eps
-            basis = basis / norms @ vectors / np.sqrt(np.maximum(values, floor))
-            if values[0] * TRUSTED_CONDITION > values[-1]:
+            norms = np.sqrt(np.linalg.diagonal(gram))[..., None, :]
+            values, vectors = np.linalg.eigh(gram / norms / norms.mT)
+            floor = values[..., -1:] * np.finfo(float).eps
+            basis = basis / norms @ vectors / np.sqrt(np.maximum(values, floor))[..., None, :]
+            if (values[..., 0] * TRUSTED_CONDITION > values[..., -1]).all():
                 break
-            gram = self.grams(lambda part, Z: part.weight[None], 1, basis)[0]
+            gram = self.grams(_evenly, 1, basis=basis)[..., 0, :, :]
         return basis
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.sampled or self.repeated
 
     @cached_property
     def meat_root(self) -> np.ndarray:
         """(p, p) Cholesky root of the sum of copies·scale²·zz'."""
         if not self.sampled:
-            return np.eye(self.p)
-        return np.linalg.cholesky(self.grams(lambda part, Z: part.scale[None] ** 2, 1)[0])
+            return np.broadcast_to(np.eye(self.p), self.basis.shape)
+        return np.linalg.cholesky(self.grams(_by_scale, 1)[..., 0, :, :])
 
     @cached_property
     def influence(self) -> Influence:
-        basis, columns = self.basis, directions(self.basis)
+        return self.influences()[0]
+
+    def influences(self) -> tuple[Influence, np.ndarray]:
+        """With the member of a stack that each heavy row belongs to."""
+        basis, backend = self.basis, self.backend
+        arrays = basis, directions(basis), self.n, self.tail.min() / SCARCE_TAIL
 
         def terms(part: Part) -> Tally:
-            Z, copies = basis.T @ part.X.T, np.ascontiguousarray(part.copies)
-            weight, squares = np.ascontiguousarray(part.weight), (columns @ Z * part.scale) ** 2
-            sums = weight / self.n @ part.X, Z @ weight, squares @ copies, squares**2 @ copies
-            heavy = np.einsum("ji,ji->i", Z, Z) * part.scale > self.tail.min() / SCARCE_TAIL
-            return np.stack(sums), (Z[:, heavy] * np.sqrt(part.scale[heavy])).T, copies[heavy]
+            sums, heavy = backend.to_host(backend.run(_influence, part, *arrays))
+            owner, _ = np.divmod(np.flatnonzero(heavy), heavy.shape[-1])
+            X, _, copies, scale, _ = backend.to_host(each(lambda field: field[heavy], part))
+            return sums, X * np.sqrt(scale[:, None]), copies, owner
 
-        (mean, constant, second, fourth), heavy, copies = self.fold(terms, 3 * self.p)
-        return Influence(mean, constant, self.n * fourth / (second**2 + TINY), heavy, copies)
+        sums, X, copies, owner = self.fold(terms, 3 * self.p, backend)
+        mean, constant, second, fourth = sums
+        heavy = X @ basis if basis.ndim == 2 else apply(basis[owner].mT, X)
+        return Influence(mean, constant, self.n * fourth / (second**2 + TINY), heavy, copies), owner
 
     @property
-    def constant_share(self) -> float:
+    def constant_share(self) -> np.ndarray:
         """How much of a column of ones the design spans: 1 with an intercept, however spelt."""
-        return self.influence.constant @ self.influence.constant / self.n
+        return np.vecdot(self.influence.constant, self.influence.constant / self.n)
+
+    def at_constant(self, grams: np.ndarray) -> np.ndarray:
+        """(k,) from sums of f·zz' (k, p, p), about the sums of f."""
+        constant = self.influence.constant
+        return apply(apply(grams, constant[..., None, :]), constant)
 
     @cached_property
     def zero(self) -> np.ndarray:
         """(k,) the size below which a residual is rounding, in the units of y."""
-        y = np.sort(probe(self.at_hand.y))
+        with self.backend.scope() if type(self.backend) is not Backend else quiet():
+            X, y = probe(self.placed.X), np.sort(probe(self.placed.y))
         distances = np.sort(abs(y - y[len(y) // 2]))
         spread = distances[-1 - np.count_nonzero(distances) // 2]  # the median of those not 0
-        terms = (abs(self.coef) @ abs(probe(self.at_hand.X)).T).mean(axis=1)
+        terms = (abs(self.coef) @ abs(X).T).mean(axis=1)
         return ZERO_BESIDE_SPREAD * spread + ZERO_BESIDE_TERMS * terms
 
     def residuals(self, t: int, part: Part) -> np.ndarray:
@@ -187,65 +258,64 @@ class Rows:
         residuals[abs(residuals) <= self.zero[t]] = 0
         return residuals
 
-    def sides(
-        self, part: Part, coef: np.ndarray | None = None, at: slice | np.ndarray = slice(None)
-    ) -> np.ndarray:
-        """(k, rows): 1 above each plane of `coef`, or of the fit; 0 on it; -1 below it.
-
-        `at` says which quantiles the planes of `coef` are for.
-        """
-        residuals = (self.coef if coef is None else coef) @ part.X.T
-        np.subtract(part.y, residuals, out=residuals)
-        zero = self.zero[at, None]
-        return (residuals > zero).view(np.int8) - (residuals < -zero).view(np.int8)
-
-    def fold(self, terms: Callable[[Part], Tally], cells_per_row: int) -> Tally:
-        """terms(part), merged over parts that make up all rows."""
-        sample, backend = self.estimate.sample, Backend(self.estimate.options.progress)
+    def fold(
+        self, terms: Callable[[Part], Tally], cells_per_row: int, backend: Backend | None = None
+    ) -> Tally:
+        """terms(part), merged over parts that make up all rows: on the host, unless told."""
+        sample, own = self.estimate.sample, backend is not None
+        backend = backend or Backend(self.estimate.options.progress)
+        cells_per_row *= self.coef[..., 0, 0].size
 
         def tally(part: Part) -> Tally:
-            return merged(terms(part.take(at)) for at in chunks(len(part.y), cells_per_row))
+            shares = chunks(part.y.shape[-1], cells_per_row, cells=backend.block_size)
+            return merged(terms(part.take(at)) for at in shares)
 
-        if not isinstance(sample, Stream) and self.length * cells_per_row <= CHUNK_CELLS:
+        if isinstance(sample, Stream):
+            with backend.scope():
+                return sample.fold(
+                    lambda _, chunk: tally(self._part(_on_host(chunk))), backend, "summing"
+                )
+        whole = self.placed if own else self.whole
+        if self.length * cells_per_row <= CHUNK_CELLS and type(backend) is Backend:
             with quiet():  # sharing out so few rows would take longer than their sums
-                return terms(self.whole.take(slice(None)))
+                return tally(whole)
+        shares = chunks(self.length, cells_per_row, CHUNKS_WORTH_A_THREAD, backend.block_size)
         with backend.scope():
-            if isinstance(sample, Stream):
-                return sample.fold(lambda _, chunk: tally(self._part(chunk)), backend, "summing")
-            shares = list(chunks(self.length, cells_per_row, CHUNKS_WORTH_A_THREAD))
-            return backend.fold(lambda at: tally(self.whole.take(at)), shares, "summing")
+            return backend.fold(lambda at: tally(whole.take(at)), list(shares), "summing")
 
-    def total(self, term: Callable[[Part], np.ndarray], cells_per_row: int) -> np.ndarray:
-        """The sum of term(part) over parts that make up all rows."""
-        return self.fold(lambda part: (term(part),), cells_per_row)[0]
+    def sum(
+        self,
+        kernel: Callable[..., Array],
+        cells_per_row: int,
+        *arrays: Any,
+        on_host: bool = False,
+        **settings: Any,
+    ) -> np.ndarray:
+        """Of kernel(part, *arrays), over parts that make up all rows."""
+        backend = None if on_host else self.backend
+        run = (backend or Backend()).run
+
+        def term(part: Part) -> Tally:
+            return (np.array(run(kernel, part, *arrays, **settings)),)
+
+        return self.fold(term, cells_per_row, backend)[0]
 
     def grams(
         self,
-        weigh: Callable[[Part, np.ndarray], np.ndarray],
+        weigh: Weigh,
         k: int,
-        basis: np.ndarray | None = None,
+        *arrays: Any,
+        traced: int = 0,
+        basis: Array = None,
+        on_host: bool = False,
     ) -> np.ndarray:
-        """(k, p, p) sums of f·zz', where weigh(part, Z) gives f ≥ 0 (k, rows) for Z (p, rows)."""
-        p, basis = self.p, self.basis if basis is None else basis
+        """(k + traced, p, p) sums of weight·f·zz', where f is weigh(part, Z, *arrays).
 
-        def one_by_one(part: Part) -> np.ndarray:
-            Z = basis.T @ part.X.T
-            scaled = (root * Z for root in np.sqrt(weigh(part, Z)))
-            return np.array([each @ each.T for each in scaled])  # symmetric, so half the work
-
-        def by_pairs_of_columns(part: Part) -> np.ndarray:
-            Z = basis.T @ part.X.T
-            pairs = np.empty((len(i), Z.shape[1]))
-            for c, first in enumerate(np.flatnonzero(i == j).tolist()):
-                np.multiply(Z[c], Z[c:], out=pairs[first : first + p - c])
-            return weigh(part, Z) @ pairs.T
-
-        if 2 * k <= p:  # k·p products for each row, against about p² / 2 for the pairs
-            return self.total(one_by_one, k + 3 * p)
-        (i, j), total = np.triu_indices(p), np.empty((k, p, p))
-        upper = self.total(by_pairs_of_columns, len(i) + k)  # which many quantiles share
-        total[:, i, j] = total[:, j, i] = upper
-        return total
+        Of the last so many only the trace is summed, which is much quicker.
+        """
+        basis, cells = self.basis if basis is None else basis, gram_cells(k, self.p) + traced
+        settings = {"weigh": weigh, "k": k, "weighted": self.is_weighted}
+        return self.sum(_grams, cells, basis, *arrays, on_host=on_host, **settings)
 
     def quantiles(self, values: np.ndarray, levels: list[float]) -> np.ndarray:
         """Linearly interpolated quantiles of a value for each of the rows at hand."""
@@ -257,3 +327,40 @@ class Rows:
             order_statistics(values, count, np.stack([place, place + (share > 0)]))
         ]
         return below + share * (above - below)
+
+
+def _on_host(chunk: Chunk) -> Chunk:
+    return Chunk(*each(on_host, tuple(chunk)))
+
+
+def _gram(part: Part, *, weighted: bool) -> Array:
+    return (part.X.mT * part.weight[..., None, :] if weighted else part.X.mT) @ part.X
+
+
+def _grams(part: Part, basis: Array, *arrays: Any, weigh: Weigh, k: int, weighted: bool) -> Array:
+    xp, Z = namespace(part.y), part.whitened(basis)
+    weights = weigh(part, Z, *arrays)
+    weights = weights * part.weight[..., None, :] if weighted else weights
+    grams, p = weighted_grams(Z, weights[..., :k, :]), Z.shape[-2]
+    if weights.shape[-2] == k:
+        return grams
+    traces = apply(weights[..., k:, :], column_squares(Z))
+    return xp.concatenate([grams, traces[..., None, None] * xp.eye(p) / p], axis=-3)
+
+
+def _evenly(part: Part, Z: Array) -> Array:
+    return namespace(Z).ones_like(Z[..., :1, :])
+
+
+def _by_scale(part: Part, Z: Array) -> Array:
+    return part.scale[..., None, :]
+
+
+def _influence(part: Part, basis: Array, columns: Array, n: Array, limit: Array) -> Any:
+    """The sums of `Influence`, and which rows have more leverage than the limit."""
+    Z = part.whitened(basis)
+    squares = columns @ Z * part.scale[..., None, :]
+    squares *= squares
+    moments = apply(squares, part.copies), apply(squares * squares, part.copies)
+    sums = apply(part.X.mT, part.weight / n), apply(Z, part.weight), *moments
+    return namespace(Z).stack(sums), (column_squares(Z) * part.scale > limit) & (part.weight > 0)

@@ -5,7 +5,7 @@ interval. Directions are whitened, so nothing here depends on how the columns ar
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +86,12 @@ class Support:
     def has_scarce_rows(self) -> bool:
         return any(len(rows.starts) for rows in self.scarce)
 
+    @cached_property
+    def is_even(self) -> bool:
+        """Whether no few rows or clusters decide any direction, as is usual."""
+        every = self.clusters, *self.thin, *self.scarce
+        return not (len(self.lone) or any(len(units.starts) for units in every))
+
     def on_one_cluster(self, contrasts: np.ndarray) -> np.ndarray:
         """(q,)"""
         return ((self._whitened(contrasts) @ self.lone.T) ** 2).sum(axis=1) > OVERLOOKED_SHARE
@@ -97,6 +103,8 @@ class Support:
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """(k, q): infinite where many units share a contrast, and NaN where it has no interval."""
+        if self.is_even:
+            return self.most_df[:, None].repeat(len(contrasts), axis=1)
         whitened = self._whitened(contrasts)
         df = np.minimum([rows.df(whitened) for rows in self.scarce], self.clusters.df(whitened))
         df = np.minimum(df, self.most_df[:, None])

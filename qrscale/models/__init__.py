@@ -4,7 +4,7 @@ A column dropped as collinear gets NaN coefficients. To save a pass, X is not ch
 NaN or infinity in it raises `NonFiniteDesign` here.
 """
 
-from qrscale.models.groups import solve_each, solve_groups, solve_stack
+from qrscale.models.groups import solve_each, solve_groups, solve_reweighted, solve_stack
 from qrscale.models.single import solve_quantiles, solve_sample, without_effects
 from qrscale.models.windows import solve_windows
 from qrscale.screening.direct import Solution
@@ -14,6 +14,7 @@ __all__ = [
     "solve_each",
     "solve_groups",
     "solve_quantiles",
+    "solve_reweighted",
     "solve_sample",
     "solve_stack",
     "solve_windows",

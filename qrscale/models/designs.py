@@ -49,26 +49,37 @@ class Stack:
 
 
 class Ranges:
-    """Design g is the rows starts[g] : stops[g] of X (n, p), y and w. They may overlap."""
+    """Design g is the rows starts[g] : stops[g] of X (n, p) and y. They may overlap.
+
+    Its weights lie `shifts[g]` further on in w, so designs with the same rows can differ in them.
+    """
 
     def __init__(
-        self, X: Array, y: np.ndarray, w: np.ndarray | None, starts: np.ndarray, stops: np.ndarray
+        self,
+        X: Array,
+        y: np.ndarray,
+        w: np.ndarray | None,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        shifts: np.ndarray | None = None,
     ) -> None:
         self.X, self.y, self.w, self.starts, self.stops = X, y, w, starts, stops
+        self.shifts = 0 * starts if shifts is None else shifts
         self.p, self.sizes = X.shape[1], stops - starts
         self.weighted = self.sizes
         if w is not None:
             before = np.append(0, np.cumsum(w > 0))
-            self.weighted = before[stops] - before[starts]
+            self.weighted = before[stops + self.shifts] - before[starts + self.shifts]
 
     def one(self, group: int) -> Rows:
         rows = slice(self.starts[group], self.stops[group])
-        return np.asarray(self.X)[rows], self.y[rows], None if self.w is None else self.w[rows]
+        w = None if self.w is None else self.w[self.shifts[group] :][rows]
+        return np.asarray(self.X)[rows], self.y[rows], w
 
     def gather(self, groups: np.ndarray, size: int) -> Rows:
         at, end = self.starts[groups, None] + np.arange(size), self.stops[groups, None]
         index = np.minimum(at, end - 1)
-        w = (at < end) * (1.0 if self.w is None else self.w.take(index))
+        w = (at < end) * (1.0 if self.w is None else self.w.take(index + self.shifts[groups, None]))
         return gather_rows(self.X, index), self.y.take(index), w
 
 

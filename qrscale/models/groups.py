@@ -1,6 +1,7 @@
 """Many designs at once: a stack of one size, or the groups of a table."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -55,6 +56,25 @@ def solve_groups(
     with solver.backend.scope():
         designs = Ranges(solver.backend.place_rows(X), y, weights, bounds[:-1], bounds[1:])
         return solve_designs(designs, X, tau, solver, options, penalty)
+
+
+def solve_reweighted(
+    X: Array,
+    y: np.ndarray,
+    weights: np.ndarray,
+    bounds: np.ndarray,
+    tau: np.ndarray,
+    options: Options,
+) -> Solution:
+    """`solve_groups` under each of the weights (R, n). The solution leads with (R, B)."""
+    shape = len(weights), len(bounds) - 1
+    solver = solver_for(options, prod(shape) * len(tau), len(X) / shape[1], X.shape[1], False)
+    starts, stops = (np.tile(ends, len(weights)) for ends in (bounds[:-1], bounds[1:]))
+    shifts = len(X) * np.arange(len(weights)).repeat(shape[1])
+    with solver.backend.scope():
+        designs = Ranges(solver.backend.place_rows(X), y, weights.ravel(), starts, stops, shifts)
+        solution = solve_designs(designs, X, tau, solver, options, None)
+    return each(lambda part: part.reshape(*shape, *part.shape[1:]), solution)
 
 
 def solve_each(

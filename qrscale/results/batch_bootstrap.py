@@ -1,14 +1,26 @@
 """A bootstrap of every member of a batch."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qrscale.backend.memory import require_memory
+from qrscale.inference.joint_draws import is_drawn_whole, resample_together
+from qrscale.inference.resamples import Resamples
+from qrscale.inference.stacks import stacked
 from qrscale.results.batch import Batch
-from qrscale.results.batch_summary import BatchSummary, ByMember, of_each_member
-from qrscale.results.bootstrap import Bootstrap, bootstrap_quietly, require_request
+from qrscale.results.batch_summary import BatchSummary, ByMember, Member, of_each_member
+from qrscale.results.bootstrap import (
+    REFITTED,
+    Bootstrap,
+    Request,
+    finished,
+    requested,
+    require_request,
+)
 from qrscale.results.summary import Interval
 
 HELD_COPIES = 3  # of all the draws: each member's two arrays, and their stack
@@ -20,8 +32,24 @@ def bootstrap_batch(batch: Batch, draws: int, seed: Any, **options: Any) -> Batc
     require_memory(size, f"a bootstrap of {draws:,} draws for each of {len(batch):,} fits")
     seeds = np.random.SeedSequence(seed).generate_state(len(batch), np.uint64).tolist()
 
-    def resample(i: int, **options: Any) -> Bootstrap:
-        return bootstrap_quietly(batch._fit_at(i), draws, seed=seeds[i], **options)
+    def resample(share: list[Member], scheme: str, cluster: Any) -> list[Callable[[], Bootstrap]]:
+        def request(own: Member) -> Request:
+            rows = own.rows if own.is_short else None
+            return requested(own.fit, rows, draws, scheme, cluster, seeds[own.position])
+
+        stacked([own.rows for own in share if own.is_short])
+        joint = {}
+        for own in share:
+            if scheme in REFITTED and own.is_short and is_drawn_whole(own.rows):
+                with suppress(ValueError):  # which is raised again below
+                    joint[own.position] = request(own)
+        schemes = [Resamples(r.rows.estimate, scheme, r.codes, r.seed) for r in joint.values()]
+        found = dict(zip(joint, resample_together(schemes, int(draws)), strict=True))
+
+        def finish(own: Member) -> Bootstrap:
+            return finished(joint.get(own.position) or request(own), found.get(own.position))
+
+        return [partial(finish, own) for own in share]
 
     return BatchBootstrap(batch, of_each_member(batch, resample, "bootstraps", **options))
 

@@ -1,9 +1,11 @@
 """Inference for every member of a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 lazy import pandas as pd
@@ -11,67 +13,79 @@ lazy import pandas as pd
 from qrscale.backend.blas import serial_blas
 from qrscale.backend.progress import with_progress
 from qrscale.inference.density import BANDWIDTHS
-from qrscale.inference.rows import Rows
-from qrscale.inference.sandwich import refit_for_sandwiches
+from qrscale.inference.stacks import prepare_sandwiches
 from qrscale.inputs.options import require_choice
+from qrscale.inputs.sparsity import is_sparse
 from qrscale.results.batch import Batch
 from qrscale.results.checks import announce, rows_of, ways_of
 from qrscale.results.fit import Fit
 from qrscale.results.stored import Stored
-from qrscale.results.summary import summarize_quietly
+from qrscale.results.summary import Interval, Statistics, Summary, summarize_quietly
 
 ROWS_PRINTED = 60
-REFITTED_NUMBERS = 2**21  # of the members' designs, that are copied to be refitted together
-STATISTICS = ("se", "statistic", "pvalue", "lower", "upper")
+SHARED_NUMBERS = 2**21  # of the members' designs, that are copied to be worked on together
 
-type Member = tuple[Fit, Rows | None]  # without rows if it allows no inference
+
+class Member(NamedTuple):
+    position: int
+    fit: Fit
+    rows: Any  # its `Rows`; None if it allows no inference
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it gains from sharing its work with others."""
+        if self.rows is None or self.fit.sample.factors or is_sparse(self.fit.sample.X):
+            return False
+        return self.rows.length * self.rows.p < SHARED_NUMBERS
 
 
 def summarize_batch(batch: Batch, se: str | None, **options: Any) -> BatchSummary:
     rule = options.get("bandwidth", BANDWIDTHS[0])
     require_choice("bandwidth", rule, BANDWIDTHS)
-    members = np.flatnonzero(~batch.empty)
-    prepared: dict[int, Member] = {}
+    clustered = options.get("cluster") is not None
 
-    def summarize(i: int, **options: Any) -> Any:
-        if i not in prepared:
-            prepared.update(_refitted(batch, members[members >= i].tolist(), se, rule))
-        return summarize_quietly(*prepared.pop(i), se, **options)
+    def summarize(share: list[Member], **options: Any) -> list[Callable[[], Summary]]:
+        prepare_sandwiches([own.rows for own in share if own.is_short], se, rule, clustered)
+        return [partial(summarize_quietly, own.fit, own.rows, se, **options) for own in share]
 
     return BatchSummary(batch, of_each_member(batch, summarize, "summaries", **options))
 
 
-def _refitted(batch: Batch, members: list[int], se: str | None, rule: str) -> dict[int, Member]:
-    """The first few of these members, whose refits are solved as one batch."""
-    share: dict[int, Member] = {}
-    held = 0
-    for i in members:
+def _shares(batch: Batch) -> Iterator[list[Member]]:
+    """The members that are not empty, as many at a time as can be copied."""
+    unchanged = not batch.source.changed_arrays(batch.sample)
+    share, held = [], 0
+    for i in np.flatnonzero(~batch.empty).tolist():
         fit, rows = batch._fit_at(i), None
-        with suppress(ValueError):  # which its summary will raise
-            rows = rows_of(fit)
-        share[i], held = (fit, rows), held + fit.n_rows * len(fit.names)
-        if held >= REFITTED_NUMBERS:
-            break
-    short = [rows for _, rows in share.values() if rows and rows.length * rows.p < REFITTED_NUMBERS]
-    if not batch.sample.factors:
-        refit_for_sandwiches(short, se, rule)
-    return share
+        with suppress(ValueError):  # which its inference will raise
+            rows = rows_of(
+                replace(fit, source=replace(fit.source, checksum=None)) if unchanged else fit
+            )
+        share.append(Member(i, fit, rows))
+        if (held := held + fit.n_rows * len(fit.names)) >= SHARED_NUMBERS:
+            yield share
+            share, held = [], 0
+    yield share
 
 
 def of_each_member(
-    batch: Batch, infer: Callable[..., Any], label: str, /, **options: Any
+    batch: Batch, prepare: Callable[..., list[Any]], label: str, /, **options: Any
 ) -> dict[int, Any]:
-    """`infer(position, **options)` for the members that allow it. The others are named."""
+    """Inference for the members that allow it. The others are named.
+
+    `prepare(members, **options)` does what they can share, and gives a call that finishes each.
+    """
     if options.get("cluster") is not None:  # read once, not for each member
         ways = ways_of(batch, options["cluster"])
         labels = [batch.source.labels(way, "cluster") for way in ways]
         options["cluster"] = labels if len(labels) > 1 else labels[0]
-    members = np.flatnonzero(~batch.empty).tolist()
-    results, failures = {}, {}
+    calls = (call for share in _shares(batch) for call in prepare(share, **options))
+    members, results, failures = np.flatnonzero(~batch.empty).tolist(), {}, {}
     with serial_blas():  # once, and not for each pass of each member
         for i in with_progress(members, len(batch.empty), label, batch.options.progress):
+            call = next(calls)
             try:
-                results[i] = infer(i, **options)
+                results[i] = call()
             except ValueError as error:
                 failures[i] = error
     if not results:  # then the request is at fault, not a member
@@ -106,7 +120,7 @@ class ByMember(Stored):
         return values
 
 
-class BatchSummary(ByMember):
+class BatchSummary(ByMember, Statistics):
     """The summaries of a batch's members, as arrays that are NaN where a member has none."""
 
     noun = "summary"
@@ -115,8 +129,11 @@ class BatchSummary(ByMember):
         super().__init__(batch, summaries)
         self.coef = batch.coef.copy()
         self.coef[list(summaries)] = [summary.coef for summary in summaries.values()]
-        self.se, self.statistic, self.pvalue, self.lower, self.upper = (
-            self._stacked(attrgetter(name)) for name in STATISTICS
+        self.se, self.coef_df = (self._stacked(attrgetter(name)) for name in ("se", "coef_df"))
+        first = next(iter(summaries.values()))
+        self.level = first.level
+        self.inverted = first.inverted and Interval(
+            *self._stacked(attrgetter("inverted")).swapaxes(0, 1)
         )
 
     @property

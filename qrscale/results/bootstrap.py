@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -167,6 +167,28 @@ def bootstrap_quietly(
     fit: Fit, draws: int = 200, *, scheme: str = "weighted", cluster: Any = None, seed: Any = None
 ) -> Bootstrap:
     """`bootstrap`, which leaves it to the caller to warn of the notes."""
+    return finished(requested(fit, None, draws, scheme, cluster, seed))
+
+
+class Request(NamedTuple):
+    """A bootstrap whose options have been checked."""
+
+    fit: Fit
+    rows: Rows
+    draws: int
+    scheme: str
+    clusters: Clusters | None
+    seed: int | Seed
+
+    @property
+    def codes(self) -> np.ndarray | None:
+        return None if self.clusters is None else self.clusters.fitted
+
+
+def requested(
+    fit: Fit, rows: Rows | None, draws: int, scheme: str, cluster: Any, seed: Any
+) -> Request:
+    """The caller may have the fit's `rows`, if they are dense."""
     require_request(draws, scheme, seed)
     if scheme == "mcmb":
         checks.refuse_unused("with scheme='mcmb', which assumes independent rows", cluster=cluster)
@@ -176,14 +198,19 @@ def bootstrap_quietly(
         require_choice("scheme, with absorbed effects,", scheme, REFITTED)
     if len(ways := checks.ways_of(fit, cluster)) > 1:
         raise ValueError("the bootstrap draws clusters in one way; summary(cluster=...) takes two")
-    rows = checks.rows_of(fit, dense=scheme not in REFITTED)
+    rows = rows or checks.rows_of(fit, dense=scheme not in REFITTED)
     clusters = checks.clusters_of(fit, rows, ways[0]) if ways else _short_levels(fit, rows)
-    codes, seed = None, settled_seed(fit.sample, seed)
-    if clusters is not None:
-        codes, seed = clusters.fitted, Seed.following(seed, clusters.labels)
-    coef = draw(
-        fit.estimate if fit.sample.factors else rows.estimate, rows, int(draws), scheme, codes, seed
-    )
+    seed = settled_seed(fit.sample, seed)
+    seed = seed if clusters is None else Seed.following(seed, clusters.labels)
+    return Request(fit, rows, int(draws), scheme, clusters, seed)
+
+
+def finished(request: Request, coef: np.ndarray | None = None) -> Bootstrap:
+    """From its draws (draws, k, rank), which are found now unless they are given."""
+    (fit, rows, draws, scheme, clusters, seed), codes = request, request.codes
+    if coef is None:
+        estimate = fit.estimate if fit.sample.factors else rows.estimate
+        coef = draw(estimate, rows, draws, scheme, codes, seed)
     deviations, support = coef - rows.coef, support_of(rows, clusters, "boot")
     notes = [
         *checks.support_caveats(rows, support),

@@ -97,6 +97,8 @@ def design_caveats(rows: Rows, clusters: Clusters | None) -> Iterator[str]:
 
 def support_caveats(rows: Rows, support: Support) -> Iterator[str]:
     """Why some coefficients have no interval."""
+    if support.is_even:
+        return
     columns = np.eye(rows.p)
     lone = support.on_one_cluster(columns)
     if lone.any():

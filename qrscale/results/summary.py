@@ -51,8 +51,40 @@ def critical(df: Any, level: float) -> np.ndarray:
     return stdtrit(distinct, (1 + level) / 2)[back].reshape(np.shape(df))
 
 
+class Statistics:
+    """What follows from estimates, their errors and their degrees of freedom."""
+
+    coef: Any
+    se: Any
+    coef_df: Any
+    level: float
+    inverted: Interval | None
+
+    @property
+    def statistic(self) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self.coef / self.se
+
+    @property
+    def pvalue(self) -> np.ndarray:
+        return 2 * stdtr(self.coef_df, -abs(self.statistic))
+
+    @property
+    def lower(self) -> np.ndarray:
+        return self.inverted.lower if self.inverted else self.coef - self.critical * self.se
+
+    @property
+    def upper(self) -> np.ndarray:
+        return self.inverted.upper if self.inverted else self.coef + self.critical * self.se
+
+    @cached_property
+    def critical(self) -> np.ndarray:
+        """How many standard errors each interval reaches to each side."""
+        return critical(self.coef_df, self.level)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Summary(Stored):
+class Summary(Stored, Statistics):
     """Inference on a fit. `coef`, `se`, `lower`, `upper` and `pvalue` are shaped as `fit.coef`."""
 
     fit: Fit
@@ -107,28 +139,6 @@ class Summary(Stored):
     @cached_property
     def se(self) -> np.ndarray:
         return np.where(np.isnan(self.coef_df), np.nan, as_coef(self.fit, self.covariance.se))
-
-    @property
-    def statistic(self) -> np.ndarray:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return self.coef / self.se
-
-    @property
-    def pvalue(self) -> np.ndarray:
-        return 2 * stdtr(self.coef_df, -abs(self.statistic))
-
-    @property
-    def lower(self) -> np.ndarray:
-        return self.inverted.lower if self.inverted else self.coef - self.critical * self.se
-
-    @property
-    def upper(self) -> np.ndarray:
-        return self.inverted.upper if self.inverted else self.coef + self.critical * self.se
-
-    @cached_property
-    def critical(self) -> np.ndarray:
-        """How many standard errors each interval reaches to each side."""
-        return critical(self.coef_df, self.level)
 
     @property
     def cov(self) -> np.ndarray:
