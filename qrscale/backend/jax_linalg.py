@@ -21,7 +21,21 @@ def _each(function: Callable[[jax.Array], Any], matrices: jax.Array) -> Any:
 
 
 def invert(matrices: jax.Array) -> jax.Array:
-    return _each(jnp.linalg.inv, matrices)
+    order = matrices.shape[-1]
+    if order > SMALL_ORDER:
+        return _each(jnp.linalg.inv, matrices)
+    place = jnp.arange(order)[:, None]
+
+    def eliminate(column: jax.Array, both: jax.Array) -> jax.Array:
+        """Gauss-Jordan, with the largest entry that is left in the column as its pivot."""
+        largest = jnp.where(place >= column, abs(both[..., column, None]), -1).argmax(1)[:, None]
+        row = jnp.take_along_axis(both, largest, 1)
+        both = jnp.where(place == largest, both[:, column, None], both)
+        row /= row[..., column, None]
+        return jnp.where(place == column, row, both - both[..., column, None] * row)
+
+    both = jnp.concatenate([matrices, jnp.broadcast_to(jnp.eye(order), matrices.shape)], axis=2)
+    return jax.lax.fori_loop(0, order, eliminate, both)[..., order:]
 
 
 def cholesky(gram: jax.Array) -> tuple[Callable[[jax.Array], jax.Array], jax.Array]:
