@@ -11,20 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrscale.backend import Array, Backend, namespace
+from qrscale.backend import Array, Backend
 from qrscale.backend.loops import joined
-from qrscale.backend.primitives import EPS, TINY
-from qrscale.backend.tally import Tally
 from qrscale.design.block import Block
 from qrscale.inference.resamples import CHUNK_BYTES, Planes, Resamples, chunked
 from qrscale.inference.rows import Rows
 from qrscale.inference.schemes import wild_sizes
+from qrscale.inference.strays import Held, have_strayed
 from qrscale.models.plan import solver_for_sample
 from qrscale.screening.centre import Centre
 from qrscale.screening.neighbours import Neighbourhood, Neighbours, Variants, VariantsOf
 from qrscale.screening.plan import ROOM, WIDENING, in_runs, least_band
 from qrscale.screening.solver import Solver
-from qrscale.simplex.finish import TIE_ROUNDINGS
 
 # A draw moves the plane across about as many rows as the length of its whitened score.
 SHARED_DISPLACEMENTS = 13  # in the window that all draws share, for a typical one
@@ -138,27 +136,16 @@ class Refits:
 
     def _strayed(self, quantiles: np.ndarray, windows: list[Block], coef: np.ndarray) -> np.ndarray:
         """(draws, k) whether a solution has reached a row outside its window."""
-        backend, fitted = self.backend, self.fitted.coef[quantiles]
-        coef, sizes = np.where(np.isnan(coef), fitted, coef), self.near.coordinates.sizes
-        filled = np.resize(np.arange(len(coef)), backend.padded(len(coef), steps=4))
-        shares = [coef[some] for some in chunked(filled, 1, backend.members_at_once)]
-        n = self.design.shape[0]
-        inner = {t: window.number[0, 0] for t, window in enumerate(windows) if len(window.X) < n}
-
-        def work(block: Block) -> Tally:
-            found, first = [], block.number[0, 0, 0]
-            for t, numbers in inner.items():
-                outer = np.ones(len(block.X), bool)
-                here = slice(*numbers.searchsorted([first, first + len(outer)]))
-                outer[numbers[here] - first] = False
-                held = block, outer, self.planes.take(quantiles[[t]]), abs(fitted[t]), sizes
-                found.append([backend.run(_farthest_stray, *held, own[:, t]) for own in shares])
-            return (np.array([np.concatenate(parts) for parts in backend.to_host(found)]),)
-
-        strayed = np.zeros(coef.shape[:2], bool)
-        if inner:
-            (farthest,) = self.design.fold(work, backend, "checking", np.maximum)
-            strayed[:, list(inner)] = ~(farthest.T[: len(coef)] <= TIE_ROUNDINGS * EPS)
+        fitted, strayed = self.fitted.coef[quantiles], np.zeros(coef.shape[:2], bool)
+        coef = np.where(np.isnan(coef), fitted, coef)
+        narrow = [t for t, window in enumerate(windows) if len(window.X) < self.design.shape[0]]
+        held = [
+            Held(windows[t].number[0, 0], self.planes.take(quantiles[[t]]), fitted[t], coef[:, t])
+            for t in narrow
+        ]
+        if held:
+            backend, sizes = self.backend.for_stragglers(), self.near.coordinates.sizes
+            strayed[:, narrow] = have_strayed(self.design, held, sizes, backend).T
         return strayed
 
     def _has_full_rank(self, draw: int) -> bool:
@@ -219,19 +206,3 @@ def _responses(
 ) -> Variants:
     y = fitted + ((uniform[some] >= tau) - tau) * sizes
     return Variants(y.take(rows.number[0, 0], axis=1), rows.w[0], None)
-
-
-def _farthest_stray(
-    block: Block, outer: Array, plane: Planes, size: Array, sizes: Array, coef: Array
-) -> Array:
-    """How far each of the planes (draws, p) has passed an outer row, beside that row's terms.
-
-    Those are for coefficients of this `size` (p,), in columns of these mean `sizes`.
-    """
-    X, y, xp = block.X, block.y[0, 0], namespace(coef)
-    side = xp.where(plane.heights(X, y, block.number[0, 0])[0] < 0, -1, 1)
-    terms = abs(y) + abs(X) @ size + sizes @ size
-    terms = xp.where(terms > 0, terms, EPS * terms.max() + TINY)  # zeros, on a plane at 0
-    scale = side * block.live(outer).ravel() / terms
-    rows = xp.concatenate([X, -y[:, None]], axis=1) * scale[:, None]
-    return (xp.pad(coef, [(0, 0), (0, 1)], constant_values=1) @ rows.T).max(-1)

@@ -51,9 +51,8 @@ class Neighbours(NamedTuple):
     rows: np.ndarray  # (B,) within so many, each one's solution lies
 
     def launch(self, plan: Plan, backend: Backend, some: np.ndarray, start: Start) -> Inner:
-        window = self.window.filled(plan.capacity)
-        arrays = window, self.variants(backend, window, some), start, self.centre.coordinates
-        return backend.run(_solve_variants, *arrays, plan=plan)
+        variants, coordinates = self.variants(backend, self.window, some), self.centre.coordinates
+        return backend.run(_solve_variants, self.window, variants, start, coordinates, plan=plan)
 
 
 class Neighbourhood:
@@ -120,9 +119,14 @@ class Neighbourhood:
             for some in backend.equal_shares(np.arange(len(groups[at].rows)), plan.together)
         ]
 
+        filled = {
+            at: groups[at]._replace(window=groups[at].window.filled(plan.capacity))
+            for at, plan in plans.items()
+        }
+
         def launch(part: tuple[int, np.ndarray]) -> Inner:
             at, some = part
-            return groups[at].launch(plans[at], backend, some, taken(starts[at], some))
+            return filled[at].launch(plans[at], backend, some, taken(starts[at], some))
 
         parts = backend.to_host(backend.map(launch, slices, "resampling"))
         for (at, some), part in zip(slices, parts, strict=True):
