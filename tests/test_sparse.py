@@ -161,6 +161,22 @@ def test_the_lasso_on_sparse_columns():
     np.testing.assert_allclose(path.predict(sparse.csr_array(X)), path.predict(X), atol=1e-12)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_wide_sparse_lasso_is_solved_on_a_working_set(seed, monkeypatch):
+    rng, n = np.random.default_rng(seed), 300
+    X = sparse.random_array((n, 400), density=0.02, rng=rng, format="csr")
+    X = sparse.hstack([np.ones((n, 1)), X.ceil() if seed % 2 else X], "csr")
+    y = X[:, :30] @ rng.normal(0, 3, 30) + rng.standard_t(3, n)
+    y, w = y.round() if seed % 3 else y, rng.integers(3, size=n) if seed > 3 else None
+    whole = qrscale.fit(X.toarray(), y, [0.3, 0.5], w, penalty=1.3, preprocess=False)
+    monkeypatch.setattr(single, "SMALL_DESIGN", 0)
+    monkeypatch.delattr(single, "_solve_rows")
+    fit = qrscale.fit(X, y, [0.3, 0.5], w, penalty=1.3)
+    assert fit.exact.all()
+    np.testing.assert_allclose(fit.objective, whole.objective, rtol=1e-11)
+    np.testing.assert_array_equal(fit.unique, whole.unique)
+
+
 @pytest.mark.usefixtures("absorbed_only")
 def test_a_long_run_of_empty_columns():
     X, y, _ = panel()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qrscale.backend import Array
+from qrscale.backend import Array, Backend
 from qrscale.design.dense import Dense
 from qrscale.design.streamed import Streamed
 from qrscale.design.whitening import require_usable
@@ -103,10 +103,12 @@ def solve_design(
         return _solve_rows(X, y, w, members, solver, options)
     X, penalty, (n, p) = on_host(X), np.atleast_2d(penalty), X.shape
     every = np.ones(n) if weights is None else weights
-    if is_wide(n, penalty, options) and not (is_sparse(X) and n * p > SMALL_DESIGN):
-        solver = solver or solver_for(options, len(members.tau), n, min(p, n + LEAST_COLUMNS))
+    if is_wide(n, penalty, options):
+        if is_sparse(X) and n * p <= SMALL_DESIGN:
+            X = as_dense(X)
+        solver = solver or Solver(Backend(options.progress), options.method)
         with solver.backend.scope():
-            return solve_wide(as_dense(X), y, every, penalty, members, solver)
+            return solve_wide(X, y, every, penalty, members, solver)
     with np.errstate(all="ignore"):  # the table will name what is wrong with X
         scales = lasso.column_scales(X)
         row_weights = lasso.penalty_weights(scales, penalty, X, every)

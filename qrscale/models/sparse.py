@@ -1,15 +1,19 @@
 """Designs with factors or sparse columns."""
 
+from typing import Any
+
 import numpy as np
 
-from qrscale.backend import choose_backend
+from qrscale.backend import Backend, choose_backend
+from qrscale.design.sparse import SparseProgramme
 from qrscale.inputs.options import Options
 from qrscale.models.dummies import sparse_seconds
 from qrscale.models.layouts import Layout
-from qrscale.screening.absorbed import solve_absorbed
+from qrscale.screening.absorbed import solve_absorbed, solve_member
 from qrscale.screening.direct import Solution
 from qrscale.screening.plan import Members
 from qrscale.screening.solver import Solver
+from qrscale.screening.sparse_bands import all_rows, solve_loosely
 
 SAVED = 0.15  # of the time, by compiling the steps that take all rows
 
@@ -35,3 +39,20 @@ def solve_layout(
         design = layout.without_last_collinear()
         solution = solve_absorbed(design, y, w, members, solver, options.preprocess)
     return solution._replace(coef=layout.restored(solution.coef))
+
+
+class SparseProblem:
+    """One member on sparse rows (m, p) of positive weight, for a caller that needs its dual."""
+
+    def __init__(self, X: Any, y: np.ndarray, w: np.ndarray, tau: np.ndarray) -> None:
+        self.layout = Layout.of(X)
+        self.design = self.layout.without_last_collinear()
+        self.lp = SparseProgramme(self.design.white, y[None], w[None], tau[:, None])
+
+    def loose_dual(self) -> np.ndarray:
+        lp = all_rows(self.design, self.lp).programme(self.lp)
+        return solve_loosely(lp._replace(columns=lp.columns.quickest())).dual[0]
+
+    def solve(self, method: str) -> tuple[Solution, np.ndarray]:
+        solution, dual = solve_member(self.design, self.lp, Solver(Backend(), method), True)
+        return solution._replace(coef=self.layout.restored(solution.coef)), dual[0]

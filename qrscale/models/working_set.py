@@ -5,13 +5,16 @@ A column can stay at 0 if its product with the dual of the others' solution is u
 
 import numpy as np
 
+from qrscale.backend import Array
 from qrscale.backend.loops import joined
 from qrscale.design.whitening import require_usable, whiten
 from qrscale.inputs.options import Options
+from qrscale.inputs.sparsity import is_sparse
 from qrscale.models import lasso
 from qrscale.screening.direct import Solution, Task, approximate, solve_with_dual
 from qrscale.screening.plan import Members
 from qrscale.screening.solver import Solver, of_members
+lazy from qrscale.models.sparse import SparseProblem
 
 LEAST_COLUMNS = 200  # fewer are solved sooner all at once
 COLUMNS_PER_ROW = 0.25  # and so are fewer than this, since screening then spares most rows
@@ -30,7 +33,7 @@ def is_wide(rows: int, penalty: np.ndarray | None, options: Options) -> bool:
 
 
 def solve_wide(
-    X: np.ndarray,
+    X: Array,
     y: np.ndarray,
     w: np.ndarray,
     penalty: np.ndarray,
@@ -38,7 +41,7 @@ def solve_wide(
     solver: Solver,
 ) -> Solution:
     """y is (1 or R, n), w is (n,) and penalty is (1 or R, p)."""
-    require_usable(X)
+    require_usable(X.data if is_sparse(X) else X)
     method = "ipm" if solver.method == "auto" else solver.method
 
     def solve(member: int) -> Solution:
@@ -49,9 +52,24 @@ def solve_wide(
     return joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
 
 
+class DenseProblem:
+    """One member on rows (m, p), for a caller that needs its dual."""
+
+    def __init__(self, X: np.ndarray, y: np.ndarray, w: np.ndarray, tau: np.ndarray) -> None:
+        self.kept, whitener = whiten(X)
+        self.task = Task(X[None], y[None], w[None], tau, whitener[None])
+
+    def loose_dual(self) -> np.ndarray:
+        return approximate(self.task._replace(tol=np.array([LOOSE_TOL])), method="ipm").dual[0]
+
+    def solve(self, method: str) -> tuple[Solution, np.ndarray]:
+        solution, dual = solve_with_dual(self.task, method=method)
+        return solution._replace(coef=np.where(self.kept, solution.coef, np.nan)), dual[0]
+
+
 class Lasso:
     def __init__(
-        self, X: np.ndarray, y: np.ndarray, w: np.ndarray, penalty: np.ndarray, tau: np.ndarray
+        self, X: Array, y: np.ndarray, w: np.ndarray, penalty: np.ndarray, tau: np.ndarray
     ) -> None:
         self.X, self.y, self.w, self.penalty, self.tau = X, y, w, penalty, tau
         self.scales, self.margins = lasso.column_scales(X), MARGIN * w @ abs(X)
@@ -59,24 +77,22 @@ class Lasso:
     def solve(self, method: str) -> Solution:
         chosen = self._likely_columns()
         while True:
-            task, kept = self._task(chosen)
-            solution, dual = solve_with_dual(task, method=method)
-            products = abs(dual[0, : len(self.y)] @ self.X)
+            solution, dual = self._problem(chosen).solve(method)
+            products = abs(dual[: len(self.y)] @ self.X)
             if not solution.exact[0] or (products + self.margins < self.penalty)[~chosen].all():
                 break
             chosen = self._widened(chosen, products + self.margins)
         coef = np.zeros((1, len(chosen)))
-        coef[:, chosen] = np.where(kept, solution.coef, np.nan)
+        coef[:, chosen] = solution.coef
         coef = lasso.with_true_zeros(coef, self.scales, self.penalty)
-        return solution._replace(coef=coef, unique=solution.unique & kept.all())
+        return solution._replace(coef=coef, unique=solution.unique & ~np.isnan(coef).any())
 
     def _likely_columns(self) -> np.ndarray:
         """Loose solutions cost little, and their duals already show which columns matter."""
         dual = self.w * (self.tau - (self.y < np.quantile(self.y, self.tau)))
         chosen = self._widened(self.penalty == 0, abs(dual @ self.X))
         for _ in range(LOOSE_ROUNDS):
-            task = self._task(chosen)[0]._replace(tol=np.array([LOOSE_TOL]))
-            products = abs(approximate(task, method="ipm").dual[0, : len(self.y)] @ self.X)
+            products = abs(self._problem(chosen).loose_dual()[: len(self.y)] @ self.X)
             settled = (products < self.penalty)[~chosen].all()
             chosen = self._widened(chosen & ~(products < NEARLY * self.penalty), products)
             if settled:
@@ -92,11 +108,10 @@ class Lasso:
         chosen[np.argmax(self.penalty)] = True  # so that there is a column to solve for
         return chosen
 
-    def _task(self, chosen: np.ndarray) -> tuple[Task, np.ndarray]:
-        """The problem with the other columns held at 0, and which of its own are not collinear."""
+    def _problem(self, chosen: np.ndarray) -> DenseProblem | SparseProblem:
+        """With the other columns held at 0."""
         X, scales, penalty = self.X[:, chosen], self.scales[chosen], self.penalty[None, chosen]
         w = np.append(self.w, lasso.penalty_weights(scales, penalty, X, self.w))
         X = lasso.with_penalty_rows(X, self.w, scales, penalty)
-        y = np.pad(self.y, (0, len(X) - len(self.y)))
-        kept, whitener = whiten(X)
-        return Task(X[None], y[None], w[None], self.tau, whitener[None]), kept
+        y = np.pad(self.y, (0, len(w) - len(self.y)))
+        return (SparseProblem if is_sparse(X) else DenseProblem)(X, y, w, self.tau)

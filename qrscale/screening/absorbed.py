@@ -45,18 +45,26 @@ def solve_absorbed(
         own = members.take([member])
         rows = of_members(y, own.variant), of_members(w, own.variant)
         lp = SparseProgramme(design.white, *rows, own.tau[:, None])
-        tried = bands(design, lp, solver.backend) if preprocess else [all_rows(design, lp)]
-        proving = Proving(design, lp, solver.method)
-        for band in tried:
-            if solution := proving.on(band):
-                return solution
-        loss = lp.losses(lp.y - lp.fitted(band.coef)).sum(-1)
-        return unproven(apply(design.whitener, band.coef))._replace(objective=loss)
+        return solve_member(design, lp, solver, preprocess)[0]
 
-    solution = joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
+    return joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
+
+
+def solve_member(
+    design: Absorption, lp: Programme, solver: Solver, preprocess: bool
+) -> tuple[Solution, np.ndarray]:
+    """With the dual (1, n), which proves it if it is exact."""
+    proving = Proving(design, lp, solver.method)
+    for band in bands(design, lp, solver.backend) if preprocess else [all_rows(design, lp)]:
+        if found := proving.on(band):
+            solution, dual = found
+            break
+    else:
+        loss, dual = lp.losses(lp.y - lp.fitted(band.coef)).sum(-1), band.dual
+        solution = unproven(apply(design.whitener, band.coef))._replace(objective=loss)
     if not design.sound:  # a column that was dropped might have lowered the loss
         solution = unproven(solution.coef)._replace(objective=solution.objective)
-    return solution._replace(coef=design.as_given(solution.coef))
+    return solution._replace(coef=design.as_given(solution.coef)), dual
 
 
 class Proving:
@@ -69,16 +77,16 @@ class Proving:
         spread = 1 + np.arange(lp.columns.shape[1]) * GOLDEN % 1
         self.criterion = spread * abs(lp.columns).sums(lp.w[0])[None]
 
-    def on(self, band: Band) -> Solution | None:
+    def on(self, band: Band) -> tuple[Solution, np.ndarray] | None:
         afresh = True
         for _ in range(ROUNDS):
             if not (solved := self._solved(band) if afresh else band):
                 return None
             if not (proof := self._finish(solved)).exact.item():
                 return None
-            solution, strays = self._certified(solved, proof)
+            solution, dual, strays = self._certified(solved, proof)
             if not len(strays):
-                return solution
+                return solution, dual
             band = solved._replace(rows=np.union1d(band.rows, strays))
             afresh = len(strays) > FEW_STRAYS
         return None
@@ -105,8 +113,8 @@ class Proving:
         guess = Guess(0 * band.coef, _balanced(white, band.dual[:, rows]))
         return finish(frames, guess, None, nearest_sparse_vertex)
 
-    def _certified(self, band: Band, proof: Proof) -> tuple[Solution, np.ndarray]:
-        """On all rows, and the rows outside the band that have left their sides."""
+    def _certified(self, band: Band, proof: Proof) -> tuple[Solution, np.ndarray, np.ndarray]:
+        """On all rows, with its dual, and the rows outside the band that have left their sides."""
         lp, raw, coef = self.lp, self.design.raw, proof.coef[0]
         dual, resid = band.dual.copy(), lp.y - raw.times(coef)
         dual[:, band.rows], resid[:, band.rows] = proof.dual, proof.resid
@@ -117,7 +125,7 @@ class Proving:
         losses = lp.losses(resid)
         gap = relative_gap(total(losses - dual * resid), total(losses), proof.exact)
         solution = Solution(proof.coef, losses.sum(-1), gap[0], proof.exact[0], proof.unique[0])
-        return solution, strays[abs(resid[0, strays]) > TIE_ROUNDINGS * EPS * terms]
+        return solution, dual, strays[abs(resid[0, strays]) > TIE_ROUNDINGS * EPS * terms]
 
 
 def _balanced(lp: Programme, dual: np.ndarray) -> np.ndarray:

@@ -92,7 +92,7 @@ def _around_pilot(lp: Programme, whole: Band, leverages: np.ndarray) -> Band:
     (drawn,) = np.nonzero(noise(whole.rows) + 0.5 < chance)
     resid, columns = lp.y - lp.fitted(whole.coef), lp.columns.take(drawn).quickest()
     pilot = SparseProgramme(columns, resid[:, drawn], lp.w[:, drawn] / chance[drawn], lp.tau)
-    step = _loosely(pilot).coef
+    step = solve_loosely(pilot).coef
     resid -= lp.fitted(step)
     error = np.sqrt(tau * (1 - tau) / PILOT_ROWS_PER_COLUMN) + 1 / PILOT_ROWS_PER_COLUMN
     ends = np.mean(resid < 0) + np.array([-1, 1]) * PILOT_COVER * error
@@ -105,7 +105,7 @@ def _narrowed(whole: Programme, band: Band, backend: Backend) -> Band:
     lp = band.programme(whole)
     lp = lp._replace(columns=lp.columns.quickest())
     backend = backend if isinstance(lp.columns.sparse, Slots) else Backend()
-    step, dual = backend.to_host(backend.run(_loosely, lp))
+    step, dual = backend.to_host(backend.run(solve_loosely, lp))
     resid, (low, high) = lp.y - lp.fitted(step), lp.dual_bounds()
     room = np.fmax(np.minimum(dual - low, high - dual), 0)
     mu = np.median(room * abs(resid))
@@ -113,7 +113,7 @@ def _narrowed(whole: Programme, band: Band, backend: Backend) -> Band:
     return band.moved(step, np.where(resid > 0, high, low))._replace(rows=band.rows[~held[0]])
 
 
-def _loosely(lp: Programme) -> Guess:
+def solve_loosely(lp: Programme) -> Guess:
     return guess_of(lp, partial(interior_point, resolved=LOOSE), None)
 
 
