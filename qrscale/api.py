@@ -1,5 +1,6 @@
 """The public fitting functions."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from qrscale.inputs.frames import as_table
 from qrscale.inputs.options import Options, require_choice
 from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.source import Source, source_of
+from qrscale.inputs.sparsity import as_dense, is_sparse
 from qrscale.inputs.values import require_finite
 from qrscale.inputs.windows import read_windows
 from qrscale.models import (
@@ -27,6 +29,7 @@ from qrscale.models import (
     solve_windows,
     without_effects,
 )
+from qrscale.models.dummies import SMALL_DESIGN
 from qrscale.results.batch import Groups, LassoPath, Stack
 from qrscale.results.fit import Fit, Result
 lazy from qrscale.inputs import files, parquet
@@ -324,12 +327,16 @@ def _fit_groups(
     bounds = np.append(0, sizes.cumsum())
     order = np.argsort(fitted_codes, kind="stable")
     sample = sample.take(order)
+    if is_sparse(sample.X) and math.prod(sample.X.shape) <= SMALL_DESIGN:
+        sample = sample.redesigned(as_dense, sample.names)  # so that groups are solved together
     source = replace(source, rows=order if source.rows is None else source.rows[order])
     described = levels[()], sample, source, options, penalty, keys, bounds, dropped
-    if sample.factors:
-        solution, effects = solve_each(sample, bounds, levels.reshape(-1), options, penalty)
-        return AbsorbedGroups(solution, *described, effects)
     X, y, weights = sample.X, sample.y, sample.weights
+    if sample.factors or is_sparse(X):
+        solution, effects = solve_each(sample, bounds, levels.reshape(-1), options, penalty)
+        if sample.factors:
+            return AbsorbedGroups(solution, *described, effects)
+        return Groups(solution, *described)
     return Groups(
         solve_groups(X, y, weights, bounds, levels.reshape(-1), options, penalty), *described
     )

@@ -219,7 +219,7 @@ import resource, numpy as np, pytest, qrscale
 resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9, -1))
 y = np.random.default_rng(0).normal(size=100_000)
 for request in [
-    lambda: qrscale.rq("y ~ C(g)", {"y": y, "g": np.arange(len(y)) // 10}, by=y > 0),
+    lambda: qrscale.rq("y ~ C(g)", d := {"y": y, "g": np.arange(len(y)) // 10}).design(d),
     lambda: qrscale.fit(np.ones((3, 20_000)), y[:3], penalty=np.ones(20_000), preprocess=False),
     lambda: qrscale.fit(y[:, None], y**2).bootstrap(10**9),
 ]:

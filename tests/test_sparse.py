@@ -228,6 +228,25 @@ def test_a_large_category_predicts_nothing_for_empty_cells_and_gaps():
     assert predicted[0] == pytest.approx(np.quantile(y[level == 0], 0.5))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("formula", ["y ~ x + C(g)", "y ~ x + C(g) | f"])
+def test_groups_keep_a_large_category_sparse(formula, monkeypatch):
+    X, y, level = panel()
+    at = np.arange(len(y))
+    part = np.where(level < 5, 0, at % 2) + 2 * (at < 9)
+    frame = pd.DataFrame({"y": y, "x": X[:, 1], "g": level, "f": at % 7, "part": part})
+    frame["w"] = (1 + np.sin(at) ** 2) * (part != 3)
+    dense = qrscale.rq(formula, frame, [0.43, 0.81], "w", by="part")
+    monkeypatch.setattr("qrscale.api.SMALL_DESIGN", 0)
+    fits = pickle.loads(pickle.dumps(qrscale.rq(formula, frame, [0.43, 0.81], "w", by="part")))
+    assert sparse.issparse(fits.sample.X)
+    np.testing.assert_allclose(fits.objective, dense.objective, rtol=1e-11, atol=1e-12)
+    new = frame[:300].assign(part=at[:300] % 4, x=np.where(at[:300] % 50, 1, np.nan))
+    predicted, expected = (own.predict(new, unseen="nan") for own in (fits, dense))
+    np.testing.assert_allclose(predicted, expected, atol=1e-9)
+    np.testing.assert_allclose(fits.summary().se, dense.summary().se, rtol=1e-6)
+
+
 def test_the_chain_warns_of_few_rows_for_each_column():
     X, y, _ = panel()
     with pytest.warns(UserWarning, match="mcmb"):

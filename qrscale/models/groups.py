@@ -84,7 +84,7 @@ def solve_each(
     options: Options,
     penalty: np.ndarray | None,
 ) -> tuple[Solution, tuple[np.ndarray, ...]]:
-    """`solve_groups` for a sample with factors, and their coefficients in each group."""
+    """`solve_groups` for sparse columns or factors, and the effects of those in each group."""
     k, p, quiet = len(tau), len(sample.names), replace(options, progress=False)
     if len(bounds) > 2 and options.backend == "jax":  # each group would be compiled for
         quiet = replace(quiet, backend="auto")

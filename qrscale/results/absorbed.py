@@ -13,7 +13,7 @@ from qrscale.inputs.factors import Factor, Labelled, dummies, read_absorb, spans
 from qrscale.inputs.frames import as_table, index_of
 from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.sample import Sample
-from qrscale.inputs.sparsity import on_host, side_by_side
+from qrscale.inputs.sparsity import is_sparse, on_host, side_by_side
 from qrscale.results.batch import Groups, rows_by_group
 from qrscale.results.dependence import Dependence, dependence_of, determined
 from qrscale.results.fit import Fit
@@ -186,9 +186,10 @@ class AbsorbedGroups(Groups):
     ) -> tuple[np.ndarray, np.ndarray]:
         model = self.source.model
         assert model is not None
-        X, codes = model.design(table, unseen, own), self._level_codes(table, own)
+        X = model.design(table, unseen, own, is_sparse(self.sample.X))
+        codes = self._level_codes(table, own)
         given, usable = model.labelled_in(table, unseen)
-        values, broken = np.full((len(X), self.tau.size), np.nan), np.zeros(len(X), bool)
+        values, broken = np.full((len(own), self.tau.size), np.nan), np.zeros(len(own), bool)
         place = usable.cumsum() - 1
         for group, rows in rows_by_group(np.where(usable, groups, -1), ~self.empty):
             theirs = [factor.take(place[rows]) for factor in given]

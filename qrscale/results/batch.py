@@ -133,10 +133,16 @@ class Batch(Result):
     def _coef_or_zero(self) -> np.ndarray:
         return np.where(self.empty[:, None, None], np.nan, super()._coef_or_zero())
 
-    def _each_by_its_own(self, X: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def _each_by_its_own(self, X: Any, members: np.ndarray) -> np.ndarray:
         """The quantiles (rows, k) of a design, given the member for each row."""
         by_quantile = self._coef_or_zero().swapaxes(0, 1)
-        return np.column_stack([np.vecdot(X, coef[members]) for coef in by_quantile])
+        if not is_sparse(X):
+            return np.column_stack([np.vecdot(X, coef[members]) for coef in by_quantile])
+        entries = X.tocoo()
+        row, column = entries.coords
+        terms = (entries.data * coef[members[row], column] for coef in by_quantile)
+        values = np.column_stack([np.bincount(row, own, len(members)) for own in terms])
+        return np.where(self.empty[members, None], np.nan, values)
 
     def _doubtful(self, codes: dict[str, np.ndarray]) -> np.ndarray:
         """(B,) the members that may leave some new rows undetermined."""
@@ -262,8 +268,8 @@ class Groups(Batch):
     ) -> tuple[np.ndarray, np.ndarray]:
         """`Fit._quantiles` of rows in groups of their `own`, which are these fitted `groups`."""
         assert self.source.model is not None
-        X, codes = self.source.model.design(table, unseen, own), self._level_codes(table, own)
-        undetermined = np.zeros(len(X), bool)
+        X = self.source.model.design(table, unseen, own, is_sparse(self.sample.X))
+        codes, undetermined = self._level_codes(table, own), np.zeros(len(own), bool)
         for group, rows in rows_by_group(groups, self._doubtful(codes)):
             theirs = {name: levels[rows] for name, levels in codes.items()}
             undetermined[rows] = self._fit_at(group)._undetermined(X[rows], theirs)

@@ -58,7 +58,7 @@ def read_formula(
 
     columns, kinds = typed(terms, given, lacking, rows, orders_in(table))
     model, X, y, values = learn_model(
-        terms, kinds, in_memory(columns), columns, labels, sparse=groups is None
+        terms, kinds, in_memory(columns), columns, labels, sparse=True
     )
     codes = level_codes(values, slice(None) if rows is None else rows, len(frame))
     source = Source(len(frame), frame.index, table, model, rows, len(frame) - len(y), gaps, codes)
