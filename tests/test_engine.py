@@ -48,6 +48,17 @@ def test_the_lowest_plane_has_each_groups_usual_quantile(method, backend, n):
     assert_lowest(n, method=method, backend=backend)
 
 
+def test_a_grid_finds_the_flat_edges_that_long_sums_of_equal_duals_round():
+    rng, n = np.random.default_rng(1), 120_000
+    group = rng.integers(4, size=n)
+    X = np.column_stack([np.ones(n), rng.normal(size=n), rng.random(n), np.eye(4)[group, 1:]])
+    rng.normal(size=n)
+    y = rng.poisson(np.exp(0.3 * (X[:, 1] + group)))
+    grid, whole = qrscale.fit(X, y, np.arange(1, 50) / 50), qrscale.fit(X, y, 0.6, preprocess=False)
+    assert not whole.unique
+    np.testing.assert_allclose(grid.coef[29], whole.coef, rtol=1e-9)
+
+
 def test_the_lowest_plane_of_a_screened_fit():
     assert_lowest(30_000)
 

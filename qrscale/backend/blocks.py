@@ -13,7 +13,6 @@ from qrscale.backend.threads import map_threads
 
 WORD = 32  # rows of a mask that are packed together
 RUN = 512  # rows that are added up at a time: over more, the rounding of equal terms piles up
-FEW_VECTORS = 3  # a product with more is added up in runs by itself
 SHARES = 16  # enough to keep the threads level, and few enough that their sums stay small
 LEAST_SHARE = 2  # blocks: fewer are done before another thread wakes
 
@@ -35,7 +34,7 @@ def long_sums(parts: list[Array], X: Array) -> list[Array]:
 
 def _in_runs(values: Array, X: Array) -> Array:
     (groups, count, m), even = values.shape, values.shape[-1] // RUN * RUN
-    if count > FEW_VECTORS or not even:
+    if not even:
         return values @ X
     runs = values[..., :even].reshape(groups, count, -1, RUN).swapaxes(1, 2)
     sums = (runs @ X[:, :even].reshape(groups, -1, RUN, X.shape[-1])).sum(1)
