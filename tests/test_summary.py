@@ -331,3 +331,16 @@ def test_tables_show_quantiles_side_by_side_and_keep_names_as_text(monkeypatch):
     latex = summary.to_latex(digits=2)
     assert "\n{[}a\\textbar{}b{]} \\_50\\% & " in latex
     assert rf"\textbackslash{{}}input\{{x\}}\&\$ & {summary.coef[0, 2]:.2g} & " in latex
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_iid_errors_of_counts_do_not_depend_on_the_order_of_rows():
+    rng = np.random.default_rng(0)
+    X = np.column_stack(
+        [np.ones(600), rng.normal(size=600).round(), np.eye(3)[rng.integers(3, size=600), 1:]]
+    )
+    y, orders = rng.poisson(np.exp(X[:, 1] / 2)), [rng.permutation(600) for _ in range(6)]
+    tau = np.arange(5, 20) / 20
+    errors = np.array([qrscale.fit(X[at], y[at], tau).summary("iid").se for at in orders])
+    assert np.isfinite(errors).any()
+    np.testing.assert_allclose(errors, errors[[0] * 6], rtol=1e-9)

@@ -58,7 +58,9 @@ def sparsity(rows: Rows, t: int, h: float) -> float:
     places = np.arange(first, min(first + size, rows.n))
     if len(places) < 2:
         return np.nan
-    picked = residuals[order_statistics(abs(residuals), rows.whole.copies, places)]
+    # Of rows that lie as far above as below, those above come first, whatever their rounding.
+    distances = abs(residuals) + rows.zero[t] * rows.whole.scale * (residuals < 0)
+    picked = residuals[order_statistics(distances, rows.whole.copies, places)]
     nearest = np.sort(picked)
     line = np.column_stack([np.ones(len(places)), places - first])
     step = solve_quantiles(line, nearest, None, np.array([0.5]), ON_HOST).coef[0, 1]
