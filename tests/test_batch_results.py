@@ -216,3 +216,10 @@ def test_distributions_are_those_of_the_members(sales):
     assert np.isnan(stores.distribution(new, unseen="nan").cdf(0)).tolist() == [False, True]
     with pytest.raises(ValueError, match="not fitted"):
         stores.distribution(new)
+
+
+@pytest.mark.filterwarnings("ignore:too few rows")
+def test_a_tiny_member_does_not_hide_a_bad_request(sales):
+    sales.loc[sales.index[0], "store"] = "a"
+    with pytest.raises(ValueError, match="at least two clusters"):
+        qrscale.rq("units ~ price", sales, by="store").summary(cluster="store")

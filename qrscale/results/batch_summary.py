@@ -88,13 +88,15 @@ def of_each_member(
                 results[i] = call()
             except ValueError as error:
                 failures[i] = error
-    if not results:  # then the request is at fault, not a member
-        raise next(iter(failures.values()))
+    if not results:  # then the request is at fault, as the longest member shows best
+        sizes = np.broadcast_to(getattr(batch, "n_rows", 0), len(batch))
+        raise failures[max(failures, key=sizes.__getitem__)]
     remarks = {i: result.notes[0] for i, result in results.items() if result.notes}
     for lead, troubles in (("no inference for", failures), ("take care with", remarks)):
         if troubles:
-            first = next(iter(troubles.values()))
-            announce([f"{lead} {batch._named(list(troubles))}: {first}"])
+            at, first = next(iter(troubles.items()))
+            which = f"in {batch._named([at])}, " * (len(troubles) > 1)
+            announce([f"{lead} {batch._named(list(troubles))}: {which}{first}"])
     return results
 
 
@@ -110,7 +112,8 @@ class ByMember(Stored):
     def __getitem__(self, key: Any) -> Any:
         position = self._batch._position(key)
         if position not in self._own:
-            raise ValueError(f"{self._batch._named([position])} has no {self.noun}")
+            why = ", since it has no rows" * bool(self._batch.empty[position])
+            raise ValueError(f"{self._batch._named([position])} has no {self.noun}{why}")
         return self._own[position]
 
     def _stacked(self, part: Callable[[Any], Any]) -> np.ndarray:
