@@ -191,9 +191,7 @@ def jax_backend(progress: bool | None) -> Backend:
 
 
 def on_gpu(memory: int) -> JaxBackend:
-    size = (
-        2 ** (memory // 1024).bit_length() // 2
-    )  # eight threads each hold up to eight such arrays
+    size = 2 ** (memory // 512).bit_length() // 2  # eight threads each hold up to eight such arrays
     return JaxBackend(
         block_size=size,
         slice_size=size,

@@ -41,9 +41,15 @@ class Stack:
 
     def gather(self, groups: np.ndarray, size: int) -> Rows:
         def part(array: Array) -> Array:
-            array, xp = array if len(array) == 1 else array[groups], namespace(array)
-            filling = xp.zeros((len(array), size - array.shape[1], *array.shape[2:]))
-            return xp.concatenate([array, filling], axis=1) if filling.shape[1] else array
+            array, more = (
+                array if len(array) == 1 else gather_rows(array, groups),
+                size - array.shape[1],
+            )
+            return (
+                namespace(array).pad(array, [(0, 0), (0, more), (0, 0)][: array.ndim])
+                if more
+                else array
+            )
 
         return part(self.X), part(self.y), part(self.w)
 

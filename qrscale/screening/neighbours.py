@@ -27,6 +27,7 @@ from qrscale.screening.subsample import Plane
 from qrscale.screening.survey import survey_rows
 
 VARIANT_SIZE = 2**22  # weights that are held at once
+LEAST_TOGETHER = 8
 LEAST_BANDS = 3  # a shorter window is solved as quickly whole
 REFINED_BANDS = 9  # a shorter design has too small a sample to tell its errors by
 
@@ -155,7 +156,11 @@ class Neighbourhood:
         (m, p), n = own.window.X.shape, self.design.shape[0]
         capacity = backend.padded(m, steps=4) if m == n else backend.capacity(m, usual)
         band = capacity if m < LEAST_BANDS * self.plan.band else self.plan.band
-        return self.plan._replace(capacity=capacity, band=band).sliced(backend, 1, p)
+        plan = self.plan._replace(capacity=capacity, band=band).sliced(backend, 1, p)
+        # The variants share the window's rows, and alone one would be all overhead.
+        return plan._replace(
+            together=max(plan.together, min(LEAST_TOGETHER, backend.window_size // capacity), 1)
+        )
 
     def _solve_afresh(self, own: Neighbours, solution: Solution) -> None:
         # The widest band held all of a shorter window, so there the fault is the window's.
