@@ -1,6 +1,5 @@
 """The public fitting functions."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable
@@ -11,25 +10,21 @@ from typing import Any
 import numpy as np
 
 from qrscale.backend.hosts import together
+from qrscale.fitting import Asked, constrained, fit_groups, fit_sample
 from qrscale.inputs import array_stream, arrays
 from qrscale.inputs.frames import as_table
-from qrscale.inputs.options import Options, require_choice
+from qrscale.inputs.options import require_choice
+from qrscale.inputs.penalties import check_choices, read_penalties, read_penalty
 from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.source import Source, source_of
-from qrscale.inputs.sparsity import as_dense, is_sparse
 from qrscale.inputs.values import require_finite
 from qrscale.inputs.windows import read_windows
 from qrscale.models import (
     Solution,
-    solve_each,
-    solve_groups,
     solve_quantiles,
-    solve_sample,
     solve_stack,
     solve_windows,
-    without_effects,
 )
-from qrscale.models.dummies import SMALL_DESIGN
 from qrscale.results.batch import Groups, LassoPath, Stack
 from qrscale.results.fit import Fit, Result
 lazy from qrscale.inputs import files, parquet
@@ -37,8 +32,7 @@ lazy from qrscale.inputs.factors import Factor, read_absorb
 lazy from qrscale.inputs.formula.model import ReadsOtherRows
 lazy from qrscale.inputs.formula.read import read_formula
 lazy from qrscale.inputs.formula.stream import is_best_streamed, stream_formula
-lazy from qrscale.inputs.group_keys import number_groups, read_keys
-lazy from qrscale.results.absorbed import AbsorbedFit, AbsorbedGroups
+lazy from qrscale.models.paths import default_path
 lazy from qrscale.results.rolling import Rolling
 
 
@@ -51,6 +45,10 @@ def fit(
     absorb: Any = None,
     weight_type: str = "sampling",
     penalty: Any = None,
+    penalty_type: str = "lasso",
+    folds: Any = None,
+    constraints: Any = None,
+    joint: str | None = None,
     method: str = "auto",
     backend: str = "auto",
     preprocess: bool = True,
@@ -70,6 +68,11 @@ def fit(
         weight_type: "sampling" or "frequency". It changes only the inference.
         penalty: adds the sum of penalty[j] * abs(coef[j]) to the summed check loss.
             A number applies to every column but the constant ones.
+            "auto", "cv" or "bic" chooses one.
+        penalty_type: "lasso", or "scad", which does not shrink large coefficients.
+        folds: for "cv": their number, "forward" in the rows' order, or labels that stay together.
+        constraints: text such as "a >= 0, a + b = 1", or SciPy's Bounds or LinearConstraint.
+        joint: "noncrossing" keeps the quantiles in order; "composite" shares their slopes.
         method: "auto", "ipm", "smoothing", "simplex" or "irls".
         backend: "auto", "numpy" or "jax".
         preprocess: False runs the method on every row.
@@ -81,14 +84,19 @@ def fit(
     """
     distributed = distributed or array_stream.spans_processes(X)
     with together(distributed):
-        options = arrays.read_options((X, y, weights), method, backend, preprocess, tol, progress)
+        options = arrays.read_options(
+            (X, y, weights), method, backend, preprocess, tol, progress, joint
+        )
         levels = arrays.read_tau(tau)
+        check_choices(penalty, penalty_type, folds)
+        asked = Asked(penalty, penalty_type, folds, constraints)
         if _streams(
             stream,
             distributed,
             lambda: array_stream.is_best_streamed(X),
             penalty=penalty,
             absorb=absorb,
+            joint=joint,
         ):
             sample: Sample | Stream = array_stream.stream_arrays(
                 X, y, weights, weight_type, distributed, progress
@@ -99,7 +107,7 @@ def fit(
                 given = read_absorb(absorb, sample.n_rows, X=X, y=y, weights=weights)
                 sample = replace(sample, factors=tuple(map(Factor.of, given)))
         source = source_of(sample, X, y, weights).watching(sample)
-        result = _fit_sample(sample, source, levels, penalty, options)
+        result = fit_sample(sample, source, levels, asked, options)
     return _announced(result)
 
 
@@ -112,6 +120,10 @@ def rq(
     by: Any = None,
     weight_type: str = "sampling",
     penalty: Any = None,
+    penalty_type: str = "lasso",
+    folds: Any = None,
+    constraints: Any = None,
+    joint: str | None = None,
     method: str = "auto",
     backend: str = "auto",
     preprocess: bool = True,
@@ -135,12 +147,19 @@ def rq(
     if not isinstance(formula, str):
         raise TypeError(f"formula must be a string such as 'y ~ x'; got {type(formula).__name__}")
     with together(distributed):
-        options = arrays.read_options((weights,), method, backend, preprocess, tol, progress)
+        options = arrays.read_options((weights,), method, backend, preprocess, tol, progress, joint)
         levels = arrays.read_tau(tau)
+        check_choices(penalty, penalty_type, folds)
+        asked = Asked(penalty, penalty_type, folds, constraints)
         data = Path(data) if isinstance(data, str | os.PathLike) else as_table(data, "data")
         named = isinstance(weights, str | None)  # a stream takes its weights from a column
         streamed = _streams(
-            stream, distributed, lambda: named and _is_large_parquet(data), penalty=penalty, by=by
+            stream,
+            distributed,
+            lambda: named and _is_large_parquet(data),
+            penalty=penalty,
+            by=by,
+            joint=joint,
         )
         found: tuple[Sample | Stream, Source] | None = None
         if streamed:
@@ -153,12 +172,14 @@ def rq(
         result: Fit | Groups
         if by is None:
             found = found or read_formula(
-                formula, _loaded(data, formula, [weights]), weights, weight_type
+                formula, _loaded(data, formula, [weights, folds]), weights, weight_type
             )
-            result = _fit_sample(*found, levels, penalty, options)
+            result = fit_sample(*found, levels, asked, options)
         else:
-            table = _loaded(data, formula, [weights, *(by if isinstance(by, list) else [by])])
-            result = _fit_groups(formula, table, weights, weight_type, by, levels, penalty, options)
+            table = _loaded(
+                data, formula, [weights, folds, *(by if isinstance(by, list) else [by])]
+            )
+            result = fit_groups(formula, table, weights, weight_type, by, levels, asked, options)
     return _announced(result)
 
 
@@ -170,6 +191,8 @@ def fit_batch(
     *,
     weight_type: str = "sampling",
     penalty: Any = None,
+    constraints: Any = None,
+    joint: str | None = None,
     method: str = "auto",
     backend: str = "auto",
     preprocess: bool = True,
@@ -185,11 +208,13 @@ def fit_batch(
 
     The other arguments are those of `fit`.
     """
-    options = arrays.read_options((X, y, weights), method, backend, preprocess, tol, progress)
+    options = arrays.read_options(
+        (X, y, weights), method, backend, preprocess, tol, progress, joint
+    )
     levels = arrays.read_tau(tau)
     stack = arrays.read_stack(X, y, weights, weight_type)
     source = source_of(stack, X).watching(stack)
-    penalty = arrays.read_penalty(penalty, stack)
+    penalty, options = read_penalty(penalty, stack), constrained(options, constraints, stack)
     with arrays.naming_non_finite(stack):
         solution = solve_stack(
             stack.X, stack.y, stack.weights, levels.reshape(-1), options, penalty
@@ -209,6 +234,8 @@ def rolling(
     weights: Any = None,
     weight_type: str = "sampling",
     penalty: Any = None,
+    constraints: Any = None,
+    joint: str | None = None,
     method: str = "auto",
     backend: str = "auto",
     preprocess: bool = True,
@@ -224,13 +251,15 @@ def rolling(
 
     The other arguments are those of `fit`.
     """
-    options = arrays.read_options((X, y, weights), method, backend, preprocess, tol, progress)
+    options = arrays.read_options(
+        (X, y, weights), method, backend, preprocess, tol, progress, joint
+    )
     levels = arrays.read_tau(tau)
     sample = arrays.read_sample(X, y, weights, weight_type)
     ends = read_windows(sample.X.shape, window, step, min_rows)
     require_finite(sample.X, "X", columns=sample.names)  # also the rows that are only forecast
     source = source_of(sample, X, y, weights).watching(sample)
-    penalty = arrays.read_penalty(penalty, sample)
+    penalty, options = read_penalty(penalty, sample), constrained(options, constraints, sample)
     solution = solve_windows(
         sample.X, sample.y, sample.weights, *ends, levels.reshape(-1), options, penalty
     )
@@ -241,10 +270,11 @@ def rolling(
 def lasso_path(
     X: Any,
     y: Any,
-    tau: Any,
-    penalties: Any,
+    tau: Any = 0.5,
+    penalties: Any = None,
     weights: Any = None,
     *,
+    constraints: Any = None,
     method: str = "auto",
     backend: str = "auto",
     preprocess: bool = True,
@@ -255,6 +285,7 @@ def lasso_path(
 
     Args:
         penalties: m numbers, which spare constant columns, or (m, p) penalties by column.
+            By default, multiples of each column's spread, at which ever more columns enter.
 
     The other arguments are those of `fit`.
     """
@@ -262,7 +293,12 @@ def lasso_path(
     levels = arrays.read_tau(tau)
     sample = arrays.read_sample(X, y, weights, sparse=True)
     source = source_of(sample, X, y, weights).watching(sample)
-    given, path = arrays.read_penalties(penalties, sample.X)
+    options = constrained(options, constraints, sample)
+    if penalties is None:
+        arrays.require_finite_design(sample)
+        given, path = default_path(sample, levels.reshape(-1), options)
+    else:
+        given, path = read_penalties(penalties, sample.X)
     m, k = len(path), levels.size
     with arrays.naming_non_finite(sample):
         flat = solve_quantiles(
@@ -306,57 +342,6 @@ def _loaded(
     if distributed:
         raise ValueError("distributed=True takes Parquet, or each process's own frame")
     return files.read_table(data, formula, [name for name in named if isinstance(name, str)])
-
-
-def _fit_groups(
-    formula: str,
-    table: Any,
-    weights: Any,
-    weight_type: str,
-    by: Any,
-    levels: np.ndarray,
-    penalty: Any,
-    options: Options,
-) -> Groups:
-    codes, keys = groups = number_groups(read_keys(by, table))
-    sample, source = read_formula(formula, table, weights, weight_type, groups)
-    penalty = arrays.read_penalty(penalty, sample)
-    fitted_codes = source.fitted_rows(codes)
-    sizes = np.bincount(fitted_codes, minlength=len(keys))
-    dropped = np.bincount(codes[codes >= 0], minlength=len(keys)) - sizes
-    bounds = np.append(0, sizes.cumsum())
-    order = np.argsort(fitted_codes, kind="stable")
-    sample = sample.take(order)
-    if is_sparse(sample.X) and math.prod(sample.X.shape) <= SMALL_DESIGN:
-        sample = sample.redesigned(as_dense, sample.names)  # so that groups are solved together
-    source = replace(source, rows=order if source.rows is None else source.rows[order])
-    described = levels[()], sample, source, options, penalty, keys, bounds, dropped
-    X, y, weights = sample.X, sample.y, sample.weights
-    if sample.factors or is_sparse(X):
-        solution, effects = solve_each(sample, bounds, levels.reshape(-1), options, penalty)
-        if sample.factors:
-            return AbsorbedGroups(solution, *described, effects)
-        return Groups(solution, *described)
-    return Groups(
-        solve_groups(X, y, weights, bounds, levels.reshape(-1), options, penalty), *described
-    )
-
-
-def _fit_sample(
-    sample: Sample | Stream, source: Source, tau: np.ndarray, penalty: Any, options: Options
-) -> Fit:
-    if isinstance(sample, Stream):
-        solution = solve_sample(sample, tau.reshape(-1), options)
-        result = Fit(solution, tau[()], sample, source, options, None)
-        _ = result.dependence  # now, while the rows are there and all processes are in step
-        return result
-    penalty = arrays.read_penalty(penalty, sample)
-    with arrays.naming_non_finite(sample):
-        solution = solve_sample(sample, tau.reshape(-1), options, penalty)
-    if sample.factors:
-        solution, effects = without_effects(solution, len(sample.names))
-        return AbsorbedFit(solution, tau[()], sample, source, options, penalty, effects)
-    return Fit(solution, tau[()], sample, source, options, penalty)
 
 
 def _announced[R: Result](result: R) -> R:

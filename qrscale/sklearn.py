@@ -1,20 +1,25 @@
 """A stand-in for scikit-learn's QuantileRegressor."""
 
 import warnings
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import d2_pinball_score
+from sklearn.model_selection import KFold, check_cv
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qrscale.inputs import arrays
 from qrscale.inputs.messages import listing
 from qrscale.inputs.options import METHODS, Options, require_choice
+from qrscale.inputs.penalties import Penalty
+from qrscale.inputs.sample import Sample
 from qrscale.inputs.sparsity import side_by_side
 from qrscale.models import solve_quantiles
+from qrscale.models.selection import chosen_penalty
+from qrscale.results.fit import rearranged
 
 # scikit-learn's names for linear programming solvers, and the method of the same kind.
 SOLVERS = {
@@ -38,12 +43,15 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         fit_intercept: whether to add an intercept, which is not penalised.
         solver: one of scikit-learn's solver names, or a `method` of `qrscale.fit`.
         solver_options: a dict of `backend`, `preprocess`, `tol` and `progress`, as in `fit`.
+        ordered: fit several quantiles jointly, so that their predictions never cross.
 
     Attributes:
         coef_: (n_features,), or (k, n_features); 0 for a column that earlier ones determine.
         intercept_: a number, or (k,).
         exact_: whether optimality was proven, for each quantile.
     """
+
+    ordered = False  # in an estimator that was pickled by 0.1.0
 
     def __init__(
         self,
@@ -53,15 +61,20 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         fit_intercept: bool = True,
         solver: str = "highs",
         solver_options: dict[str, Any] | None = None,
+        ordered: bool = False,
     ) -> None:
         self.quantile = quantile
         self.alpha = alpha
         self.fit_intercept = fit_intercept
         self.solver = solver
         self.solver_options = solver_options
+        self.ordered = ordered
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X (n, n_features), dense or sparse, and y (n,)."""
+        return self._fit(X, y, sample_weight)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, **of_penalty: Any) -> Self:
         tau, options = self._checked_parameters()
         X, y = validate_data(self, X, y, accept_sparse=SPARSE_FORMATS, y_numeric=True)
         if isinstance(sample_weight, Real):
@@ -69,8 +82,7 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         first = int(self.fit_intercept)  # so that it is never the column dropped as collinear
         design = side_by_side(np.ones((len(y), 1)), X) if first else X
         sample = arrays.read_sample(design, y, sample_weight, sparse=True)
-        total_weight = len(y) if sample.weights is None else sample.weights.sum()
-        penalty = np.repeat([0.0, self.alpha * total_weight], [first, X.shape[1]])
+        penalty = self._penalty(sample, tau, options, **of_penalty)
         solution = solve_quantiles(
             sample.X, sample.y, sample.weights, tau.reshape(-1), options, penalty
         )
@@ -87,7 +99,9 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         """The predicted quantiles: (n,), or (n, k)."""
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse=SPARSE_FORMATS, reset=False)
-        return X @ self.coef_.T + self.intercept_
+        values = X @ self.coef_.T + self.intercept_
+        # Beyond the fitted rows, planes may still cross.
+        return rearranged(values, self.quantile) if self.ordered and values.ndim > 1 else values
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², as in scikit-learn. For a list of quantiles, the mean of their pinball D²."""
@@ -104,15 +118,23 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    def _penalty(self, sample: Sample, tau: np.ndarray, options: Options) -> np.ndarray:
+        if not (isinstance(self.alpha, Real) and 0 <= self.alpha < np.inf):
+            raise ValueError(f"alpha must be a finite number, at least 0; got {self.alpha!r}")
+        return (
+            self.alpha
+            * _total_weight(sample)
+            * (np.arange(len(sample.names)) >= self.fit_intercept)
+        )
+
     def _checked_parameters(self) -> tuple[np.ndarray, Options]:
         try:
             tau = arrays.read_tau(self.quantile)
         except (TypeError, ValueError) as error:
             raise ValueError(str(error).replace("tau", "quantile", 1)) from None
-        if not (isinstance(self.alpha, Real) and 0 <= self.alpha < np.inf):
-            raise ValueError(f"alpha must be a finite number, at least 0; got {self.alpha!r}")
-        if not isinstance(self.fit_intercept, bool | np.bool_):
-            raise ValueError(f"fit_intercept must be True or False; got {self.fit_intercept!r}")
+        for name in "fit_intercept", "ordered":
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False; got {value!r}")
         require_choice("solver", self.solver, tuple(SOLVERS))
         if not isinstance(self.solver_options, dict | None):
             raise ValueError(f"solver_options must be a dict or None; got {self.solver_options!r}")
@@ -124,4 +146,56 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
                 stacklevel=3,
             )
         known = {name: given[name] for name in SOLVER_OPTIONS if name in given}
-        return tau, Options(SOLVERS[self.solver], **known)
+        joint = "noncrossing" if self.ordered else None
+        return tau, Options(SOLVERS[self.solver], joint=joint, **known)
+
+
+class QuantileRegressorCV(QuantileRegressor):
+    """`QuantileRegressor` with a cross-validated penalty, whatever the features' units.
+
+    Args:
+        cv: a number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of rows.
+
+    Attributes:
+        alpha_: each feature's penalty, in proportion to its spread; shaped as `coef_`.
+    """
+
+    def __init__(
+        self,
+        *,
+        quantile: Any = 0.5,
+        cv: Any = 5,
+        fit_intercept: bool = True,
+        solver: str = "highs",
+        solver_options: dict[str, Any] | None = None,
+        ordered: bool = False,
+    ) -> None:
+        self.quantile = quantile
+        self.cv = cv
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.solver_options = solver_options
+        self.ordered = ordered
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """`groups` go to the splitter."""
+        if isinstance(self.cv, Integral) and groups is not None:
+            raise ValueError("groups need a splitter that takes them, such as cv=GroupKFold()")
+        return self._fit(X, y, sample_weight, groups=groups)
+
+    def _penalty(
+        self, sample: Sample, tau: np.ndarray, options: Options, groups: Any = None
+    ) -> np.ndarray:
+        shuffled = isinstance(self.cv, Integral)
+        splitter = KFold(self.cv, shuffle=True, random_state=0) if shuffled else check_cv(self.cv)
+        splits = [
+            tuple(map(np.asarray, pair)) for pair in splitter.split(sample.X, sample.y, groups)
+        ]
+        penalty = chosen_penalty(sample, tau.reshape(-1), options, Penalty(rule="cv", folds=splits))
+        alpha = penalty[:, int(self.fit_intercept) :] / _total_weight(sample)
+        self.alpha_ = alpha.reshape(*tau.shape, -1)
+        return penalty
+
+
+def _total_weight(sample: Sample) -> float:
+    return sample.n_rows if sample.weights is None else sample.weights.sum()

@@ -237,7 +237,7 @@ def test_groups_keep_a_large_category_sparse(formula, monkeypatch):
     frame = pd.DataFrame({"y": y, "x": X[:, 1], "g": level, "f": at % 7, "part": part})
     frame["w"] = (1 + np.sin(at) ** 2) * (part != 3)
     dense = qrscale.rq(formula, frame, [0.43, 0.81], "w", by="part")
-    monkeypatch.setattr("qrscale.api.SMALL_DESIGN", 0)
+    monkeypatch.setattr("qrscale.fitting.SMALL_DESIGN", 0)
     fits = pickle.loads(pickle.dumps(qrscale.rq(formula, frame, [0.43, 0.81], "w", by="part")))
     assert sparse.issparse(fits.sample.X)
     np.testing.assert_allclose(fits.objective, dense.objective, rtol=1e-11, atol=1e-12)

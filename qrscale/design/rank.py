@@ -7,6 +7,7 @@ import numpy as np
 from qrscale.backend import Backend
 from qrscale.backend.tally import Tally
 from qrscale.design.block import Block
+from qrscale.design.constraints import Inequalities
 from qrscale.design.whitening import (
     Whitening,
     triangle,
@@ -15,7 +16,9 @@ from qrscale.design.whitening import (
 )
 
 
-def whiten_rows(rows: Any, backend: Backend) -> tuple[Whitening, bool]:
+def whiten_rows(
+    rows: Any, backend: Backend, constraints: Inequalities | None
+) -> tuple[Whitening, bool]:
     """The whitening, and whether the columns are so near to collinear that it took a QR."""
 
     def fold(work: Any, combine: Any = np.add) -> np.ndarray:
@@ -29,4 +32,4 @@ def whiten_rows(rows: Any, backend: Backend) -> tuple[Whitening, bool]:
     if trusted[0]:
         return Whitening(np.ones(p, bool), whitener[0]), False
     upper = fold(triangle, lambda a, b: triangle(np.vstack([a, b])))
-    return whiten_triangle(upper, n), True
+    return whiten_triangle(upper, n, constraints=constraints), True

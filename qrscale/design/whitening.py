@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrscale.backend.primitives import EPS, Array, inverse_factor, namespace, powers_of_two
+from qrscale.design.constraints import Inequalities
 from qrscale.inputs.values import NonFiniteDesign
 
 # X'X squares the condition number. Up to this much inflation it still whitens to six digits.
@@ -76,27 +77,37 @@ def triangle(X: np.ndarray) -> np.ndarray:
     return np.linalg.qr(np.concatenate(blocks), "r") if len(blocks) > 1 else blocks[0]
 
 
-def whiten(X: np.ndarray, n: int | None = None) -> Whitening:
+def whiten(
+    X: np.ndarray, n: int | None = None, constraints: Inequalities | None = None
+) -> Whitening:
     """For X itself, or for any n rows with the same cross-products."""
     n = n or len(X)
     whitener, trusted = whiten_gram((X.T @ X / n)[None])
     if trusted[0]:
         return Whitening(np.ones(X.shape[1], bool), whitener[0])
-    return whiten_triangle(triangle(X), n)
+    return whiten_triangle(triangle(X), n, constraints=constraints)
 
 
-def whiten_by_qr(X: np.ndarray) -> Whitening:
+def whiten_by_qr(X: np.ndarray, constraints: Inequalities | None = None) -> Whitening:
     """The slower way, for designs that are collinear or nearly so."""
-    return whiten_triangle(triangle(X), len(X))
+    return whiten_triangle(triangle(X), len(X), constraints=constraints)
 
 
-def whiten_triangle(upper: np.ndarray, n: int, sizes: np.ndarray | None = None) -> Whitening:
+def whiten_triangle(
+    upper: np.ndarray,
+    n: int,
+    sizes: np.ndarray | None = None,
+    constraints: Inequalities | None = None,
+) -> Whitening:
     """`sizes` are the columns' lengths, if they were longer before others were taken out."""
+    most = n
+    if constraints:
+        upper, most = constraints.beneath(upper), n + constraints.bound.size
     p, units = upper.shape[1], powers_of_two(upper)
     upper = upper / units
     sizes = np.linalg.norm(upper, axis=0) if sizes is None else sizes / units
     kept, rank = np.zeros(p, bool), 0
-    whitener, directions = np.zeros((p, min(n, p))), np.zeros((len(upper), min(n, p)))
+    whitener, directions = np.zeros((p, min(most, p))), np.zeros((len(upper), min(most, p)))
     for column in range(p):
         rest, recipe = upper[:, column], np.eye(1, p, column)[0]
         for _ in range(2):  # Gram-Schmidt is exact to rounding only when done twice
@@ -104,7 +115,7 @@ def whiten_triangle(upper: np.ndarray, n: int, sizes: np.ndarray | None = None) 
             rest = rest - directions[:, :rank] @ overlap
             recipe = recipe - whitener[:, :rank] @ overlap
         left = np.linalg.norm(rest)
-        if rank < n and left > COLLINEAR_ROUNDINGS * EPS * (abs(recipe) @ sizes):
+        if rank < most and left > COLLINEAR_ROUNDINGS * EPS * (abs(recipe) @ sizes):
             directions[:, rank], whitener[:, rank] = rest / left, recipe / left
             kept[column], rank = True, rank + 1
     return Whitening(kept, whitener[:, :rank] * np.sqrt(n) / units[:, None])

@@ -16,7 +16,7 @@ HELD_WEIGHTS = 2**23  # of all the draws that are solved at once
 
 def is_drawn_whole(rows: Rows) -> bool:
     """Whether its draws are solved on all its rows, so that they gain nothing from its fit."""
-    return rows.length < LEAST_BANDS * band_rows(rows.p)
+    return rows.estimate.options.is_free and rows.length < LEAST_BANDS * band_rows(rows.p)
 
 
 def resample_together(members: list[Resamples], draws: int) -> list[np.ndarray | None]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qrscale.backend import Array
-from qrscale.inputs.frames import as_table, column_names, index_of, is_frame, select
+from qrscale.inputs.frames import as_table, column_names, is_frame, select
 from qrscale.inputs.messages import listing
 from qrscale.inputs.options import Options, require_choice
 from qrscale.inputs.sample import Sample
@@ -112,6 +112,11 @@ def read_stack(X: Any, y: Any, weights: Any, weight_type: str) -> Sample:
     return Sample(X, y, weights, names, weight_type)
 
 
+def require_finite_design(sample: Sample) -> None:
+    if not is_sparse(sample.X):  # which was checked as it was read
+        require_finite(sample.X, "X", columns=sample.names)
+
+
 @contextmanager
 def naming_non_finite(sample: Sample) -> Iterator[None]:
     """Say where X is not finite. The engine notices in passing, so good data is never scanned."""
@@ -158,40 +163,3 @@ def constant_columns(X: Array) -> np.ndarray:
     for j in np.flatnonzero(constant):
         constant[j] = (X[..., j] == first[..., j]).all()
     return constant
-
-
-def read_strengths(value: Any, name: str) -> np.ndarray:
-    strengths = to_float(value, name).copy()
-    if (bad := strengths[~(np.isfinite(strengths) & (strengths >= 0))]).size:
-        raise ValueError(f"{name} must be finite and not negative; got {listing(bad.tolist())}")
-    return strengths
-
-
-def read_penalty(penalty: Any, sample: Sample) -> np.ndarray | None:
-    """One penalty per column, or None if nothing is penalised."""
-    if penalty is None:
-        return None
-    labels, X = index_of(penalty), sample.X
-    if labels is not None and list(labels) != list(range(len(labels))):
-        if sorted(map(str, labels)) != sorted(sample.names):
-            raise ValueError(
-                f"penalty's labels must be the columns' names: {listing(sample.names)}"
-            )
-        penalty = penalty.rename(str)[list(sample.names)]
-    strengths = read_strengths(penalty, "penalty")
-    if strengths.shape not in ((), X.shape[-1:]):
-        raise ValueError(
-            f"penalty must be a number, or {X.shape[-1]} numbers, one for each column; "
-            f"got shape {strengths.shape}"
-        )
-    if not strengths.ndim:
-        strengths = strengths * ~constant_columns(X)
-    return strengths if strengths.any() else None
-
-
-def read_penalties(penalties: Any, X: Array) -> tuple[np.ndarray, np.ndarray]:
-    """A path of penalties as given, and as (m, p)."""
-    path = read_strengths(penalties, "penalties")
-    if not path.ndim or not path.size or path.shape[1:] not in ((), X.shape[-1:]):
-        raise ValueError(f"penalties must have shape (m,) or (m, {X.shape[-1]}); got {path.shape}")
-    return path, path if path.ndim == 2 else np.outer(path, ~constant_columns(X))

@@ -34,6 +34,11 @@ class Sample:
     def weighted(self) -> bool:
         return self.weights is not None
 
+    @property
+    def has_weight(self) -> bool:
+        """A group of rows may have none."""
+        return bool(self.n_rows and (self.weights is None or self.weights.any()))
+
     def take(self, rows: slice | np.ndarray) -> Sample:
         """These rows on the host, which a slice leaves uncopied."""
         weights = None if self.weights is None else self.weights[rows]

@@ -47,6 +47,7 @@ class Source:
     # Of what the caller can still write to: the sample's arrays, and the table's columns.
     checksum: np.ndarray | None = None
     column_checksums: dict[Any, int] = field(default_factory=dict)
+    offered: tuple[str, ...] | None = None  # the design's columns, if the fit has only some
 
     def watching(self, sample: Sample | Stream | None = None) -> Source:
         """With the checksums of the table, and of a sample that is not a private copy."""
@@ -96,6 +97,9 @@ class Source:
         If it may be `sparse`, it is so where it was given so or has many dummies.
         """
         require_choice("unseen", unseen, UNSEEN)
+        if self.offered is not None:
+            X = replace(self, offered=None).design(new, self.offered, unseen, sparse)
+            return X[:, np.isin(self.offered, names)]
         if self.model is not None:
             return self.model.design(as_table(new, "new"), unseen, sparse=sparse)
         if self.table is not None and _has_names(new, column_names(self.table)):

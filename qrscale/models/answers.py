@@ -12,7 +12,7 @@ from qrscale.models import lasso
 from qrscale.models.designs import Given, Penalised
 from qrscale.models.plan import solver_for
 from qrscale.models.ranks import Alike, by_rank
-from qrscale.models.single import solve_design
+from qrscale.models.single import snapped, solve_design
 from qrscale.screening.direct import Solution, Task
 from qrscale.screening.plan import Members, worth_screening
 from qrscale.screening.solver import Solver, numpy_seconds
@@ -36,6 +36,7 @@ class Answers:
         self.solution.gap[designs.weighted > 0] = np.inf
         self.long = numpy_seconds(k, designs.p) * designs.sizes >= SCREENED_SECONDS
         self.long &= worth_screening(designs.sizes, designs.p, k) & options.preprocess
+        self.long |= options.joint is not None  # a design's quantiles are then one problem
 
     @property
     def waiting(self) -> np.ndarray:
@@ -47,7 +48,9 @@ class Answers:
     def solve_afresh(self, wanted: np.ndarray, backend: Backend) -> None:
         """Solve the members of a mask (B, k), with no start."""
         alone, solver = wanted.any(1), replace(self.solver, backend=backend)
-        for alike in by_rank(self.designs, np.flatnonzero(alone & ~self.long), backend):
+        for alike in by_rank(
+            self.designs, np.flatnonzero(alone & ~self.long), backend, solver.constraints
+        ):
             self._solve_together(alike, wanted[alike.groups], solver)
             alone[alike.groups] = False
         shapes = set(zip(self.designs.weighted[alone], wanted[alone].sum(1), strict=True))
@@ -84,8 +87,8 @@ def solve_designs(
     """Fit designs made of the rows of X, in the order and from the starts that `fill` chooses."""
     if penalty is None or not penalty.any():
         fill(answers := Answers(designs, tau, solver, options))
-        return answers.solution
+        return snapped(answers.solution, options)
     scales = lasso.column_scales(np.asarray(X).reshape(-1, designs.p))
     fill(answers := Answers(Penalised(designs, scales, penalty), tau, solver, options))
-    solution = answers.solution
+    solution = snapped(answers.solution, options)
     return solution._replace(coef=lasso.with_true_zeros(solution.coef, scales, penalty))

@@ -28,7 +28,7 @@ def solve_stack(
     """Fit y (B, n) on X (B, n, p) or a shared (n, p), with weights (n,) or (B, n)."""
     (count, n), k = y.shape, len(tau)
     solver = solver_for(options, count * k, n, X.shape[-1])
-    if X.ndim == 2 and (weights is None or weights.ndim == 1):
+    if X.ndim == 2 and (weights is None or weights.ndim == 1) and not options.joint:
         members = Members(np.tile(tau, count), np.arange(count).repeat(k))
         flat = solve_design(X, y, weights, members, solver, options, penalty)
         return Solution(*(field.reshape(count, k, *field.shape[1:]) for field in flat))
@@ -84,15 +84,19 @@ def solve_each(
     options: Options,
     penalty: np.ndarray | None,
 ) -> tuple[Solution, tuple[np.ndarray, ...]]:
-    """`solve_groups` for sparse columns or factors, and the effects of those in each group."""
+    """`solve_groups` for sparse columns, factors, or a penalty (B, k, p) of each group's own.
+
+    Also each group's effects.
+    """
     k, p, quiet = len(tau), len(sample.names), replace(options, progress=False)
     if len(bounds) > 2 and options.backend == "jax":  # each group would be compiled for
         quiet = replace(quiet, backend="auto")
 
     def solve(group: int) -> tuple[Solution, np.ndarray]:
         own = sample.take(slice(*bounds[group : group + 2]))
-        if own.n_rows and (own.weights is None or own.weights.any()):
-            return without_effects(solve_sample(own, tau, quiet, penalty), p)
+        if own.has_weight:
+            theirs = penalty[group] if penalty is not None and penalty.ndim == 3 else penalty
+            return without_effects(solve_sample(own, tau, quiet, theirs), p)
         nothing = np.full((k, p), np.nan), *np.full((2, k), np.nan), *np.zeros((2, k), bool)
         return Solution(*nothing), np.zeros((k, 0))
 

@@ -6,6 +6,7 @@ from importlib import import_module
 from qrscale.backend import choose_backend
 from qrscale.backend.memory import require_memory
 from qrscale.backend.numpy_linalg import LARGE_ORDER
+from qrscale.design.constraints import Inequalities
 from qrscale.inputs.options import Options
 from qrscale.inputs.sample import Sample, Stream
 from qrscale.screening.plan import band_rows
@@ -33,9 +34,17 @@ def solver_for(
     require_memory(8 * numbers, f"fitting {members:,} problems of {columns:,} columns")
     sweeping = 1e-9 * rows * (15 + columns / 2) * members ** (0.75 if solved < rows else 1)
     seconds = CALL_SECONDS + sweeping + members * numpy_seconds(solved, columns)
-    shape = members, rows, columns, options.method, options.preprocess, options.tol is None
+    shape = (
+        members,
+        rows,
+        columns,
+        options.method,
+        options.preprocess,
+        options.tol is None,
+        options.is_free,
+    )
     saved = SAVED * (regular and columns <= NARROW)
     backend = choose_backend(options.backend, shape, seconds, saved, options.progress)
     if columns >= LARGE_ORDER:  # a BLAS that loads during the call could not be held to one thread
         import_module("scipy.linalg")
-    return Solver(backend, options.method)
+    return Solver(backend, options.method, Inequalities.of(options.constraints))

@@ -7,6 +7,7 @@ import numpy as np
 
 from qrscale.backend import Array, Backend
 from qrscale.backend.loops import store
+from qrscale.design.constraints import Inequalities
 from qrscale.design.whitening import require_usable, whiten_by_qr, whiten_stack
 from qrscale.models.designs import Designs, Given, Pinned
 from qrscale.screening.direct import Solution
@@ -27,14 +28,18 @@ class Alike(NamedTuple):
         store(solution, (self.groups[place], quantile), part._replace(coef=coef, unique=unique))
 
 
-def by_rank(designs: Given, groups: np.ndarray, backend: Backend) -> Iterator[Alike]:
+def by_rank(
+    designs: Given, groups: np.ndarray, backend: Backend, constraints: Inequalities | None
+) -> Iterator[Alike]:
     """All the groups but those whose columns are all 0."""
     if not len(groups):
         return
-    p, (kept, whiteners) = designs.p, _whiten(designs, groups, backend)
+    p, (kept, whiteners) = designs.p, _whiten(designs, groups, backend, constraints)
     ranks = kept.sum(-1)
     groups, kept, whiteners, ranks = (a[ranks > 0] for a in (groups, kept, whiteners, ranks))
     widths = np.array([backend.capacity(max(rank, 1), p) for rank in range(p + 1)])[ranks]
+    if constraints:  # which could pull a pinned coefficient from 0
+        widths = ranks
     padded: Designs = designs
     if (pins := ~kept & (widths > ranks)[:, None]).any():
         place, column = pins.nonzero()
@@ -48,7 +53,9 @@ def by_rank(designs: Given, groups: np.ndarray, backend: Backend) -> Iterator[Al
         yield Alike(padded, groups[some], kept[some], whiteners[some, :, :width])
 
 
-def _whiten(designs: Given, groups: np.ndarray, backend: Backend) -> list[np.ndarray]:
+def _whiten(
+    designs: Given, groups: np.ndarray, backend: Backend, constraints: Inequalities | None
+) -> list[np.ndarray]:
     """The kept columns (G, p), and whiteners (G, p, p) that are 0 beyond each one's rank."""
 
     def work(some: np.ndarray, size: int) -> tuple[Array, Array]:
@@ -61,6 +68,6 @@ def _whiten(designs: Given, groups: np.ndarray, backend: Backend) -> list[np.nda
     for place in np.flatnonzero(~trusted):
         X, _, w = designs.one(groups[place])
         require_usable(X)
-        kept[place], whitener = whiten_by_qr(X if w is None else X[w > 0])
+        kept[place], whitener = whiten_by_qr(X if w is None else X[w > 0], constraints)
         whiteners[place, :, : whitener.shape[1]] = whitener
     return [kept, whiteners]

@@ -1,5 +1,7 @@
 """One design, at many quantiles and perhaps with many responses."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from qrscale.backend import Array, Backend
@@ -19,6 +21,7 @@ from qrscale.screening.plan import Members
 from qrscale.screening.solver import Solver, of_members
 lazy from qrscale.design.sharded import Sharded
 lazy from qrscale.inputs.factors import dummies
+lazy from qrscale.models.joint import solve_jointly
 lazy from qrscale.models.layouts import Layout
 lazy from qrscale.models.sparse import solve_layout
 
@@ -29,14 +32,35 @@ def solve_sample(
     """The coefficients of the sample's factors come before those of X."""
     if isinstance(sample, Stream):
         return _solve_stream(sample, tau, options)
-    X, y, weights = sample.X, sample.y, sample.weights
-    if sample.factors and penalty is None:
-        w, layout = None if weights is None else weights[None], Layout.of(X, sample.factors)
+    y, weights = sample.y, sample.weights
+    if sample.factors and penalty is None and options.is_free:
+        w, layout = None if weights is None else weights[None], Layout.of(sample.X, sample.factors)
         return solve_layout(layout, y[None], w, Members.at(tau), options)
-    if sample.factors and penalty is not None:
-        X = side_by_side(dummies(sample.factors), on_host(X))
-        penalty = np.pad(penalty, (X.shape[1] - len(penalty), 0))
+    X, options = with_dummies(sample, options)
+    if penalty is not None:
+        penalty = _after(X.shape[1] - len(sample.names), penalty)
     return solve_quantiles(X, y, weights, tau, options, penalty)
+
+
+def with_dummies(sample: Sample, options: Options) -> tuple[Array, Options]:
+    """The design after the columns of any factors, and the options for it."""
+    if not sample.factors:
+        return sample.X, options
+    X = side_by_side(dummies(sample.factors), on_host(sample.X))
+    if (own := options.constraints) is not None:
+        first = X.shape[1] - len(sample.names)
+        own = own._replace(matrix=_after(first, own.matrix), sizes=_after(first, own.sizes, 1.0))
+    return X, replace(options, constraints=own)
+
+
+def _after(count: int, values: np.ndarray, filling: float = 0.0) -> np.ndarray:
+    return np.concatenate([np.full((*values.shape[:-1], count), filling), values], axis=-1)
+
+
+def snapped(solution: Solution, options: Options) -> Solution:
+    if options.constraints is None:
+        return solution
+    return solution._replace(coef=options.constraints.snapped(solution.coef))
 
 
 def without_effects(solution: Solution, columns: int) -> tuple[Solution, np.ndarray]:
@@ -52,7 +76,8 @@ def _solve_stream(stream: Stream, tau: np.ndarray, options: Options) -> Solution
     if stream.sharded:
         rows = Sharded(stream)
     with solver.backend.scope():
-        return solve_rows(rows, Members.at(tau), solver, options.tol, options.preprocess)
+        solution = solve_rows(rows, Members.at(tau), solver, options.tol, options.preprocess)
+    return snapped(solution, options)
 
 
 def solve_quantiles(
@@ -64,7 +89,7 @@ def solve_quantiles(
     penalty: np.ndarray | None = None,
 ) -> Solution:
     """Fit X (n, p) at each tau (k,), with no penalty, one (p,), or one for each tau (k, p)."""
-    rows, columns = X.shape
+    X, (rows, columns) = X if options.is_free or not is_sparse(X) else as_dense(X), X.shape
     if is_wide(rows, penalty, options):  # no more coefficients leave 0 than there are rows
         columns = min(columns, rows + LEAST_COLUMNS)
     solver = None if is_sparse(X) else solver_for(options, len(tau), rows, columns)
@@ -73,6 +98,7 @@ def solve_quantiles(
         return solve_design(X, y[None], weights, members, solver, options, penalty)
     # Penalties that spare the same columns have the same rank, and are solved together.
     pattern = np.unique(penalty > 0, axis=0, return_inverse=True)[1].ravel()
+    pattern *= options.joint is None
     parts = []
     for number in range(pattern.max() + 1):
         some = pattern == number
@@ -100,7 +126,7 @@ def solve_design(
         X, y, weights = X[live], y[:, live], weights[live]
     w = None if weights is None else weights[None]
     if penalty is None or not penalty.any():
-        return _solve_rows(X, y, w, members, solver, options)
+        return _solve_rows(X, y, w, members, solver, options, X.shape[0])
     X, penalty, (n, p) = on_host(X), np.atleast_2d(penalty), X.shape
     every = np.ones(n) if weights is None else weights
     if is_wide(n, penalty, options):
@@ -115,9 +141,12 @@ def solve_design(
         X = lasso.with_penalty_rows(X, every, scales, penalty)
     w = np.hstack([np.broadcast_to(every, (len(penalty), n)), row_weights])
     y = np.pad(y, [(0, 0), (0, X.shape[0] - n)])
-    solution = _solve_rows(X, y, w, members, solver, options)
+    solution = _solve_rows(X, y, w, members, solver, options, n)
     penalties = of_members(penalty, members.variant)
-    return solution._replace(coef=lasso.with_true_zeros(solution.coef, scales, penalties))
+    coef = lasso.with_true_zeros(solution.coef, scales, penalties)
+    if options.joint == "composite":  # a slope that is rounding at one quantile is so at all
+        coef[:, (coef == 0).any(0) & (np.ptp(solution.coef, axis=0) == 0)] = 0
+    return solution._replace(coef=coef)
 
 
 def _solve_rows(
@@ -127,12 +156,19 @@ def _solve_rows(
     members: Members,
     solver: Solver | None,
     options: Options,
+    fitted: int,
 ) -> Solution:
+    """The rows after the first so many stand for a penalty."""
+
     def solve_dense(X: Array) -> Solution:
         own = solver or solver_for(options, len(members.tau), *X.shape)
         with own.backend.scope():
+            if options.joint:
+                return solve_jointly(Dense(np.asarray(X), y, w), fitted, members, own, options)
             return solve_rows(Dense(X, y, w), members, own, options.tol, options.preprocess)
 
+    if not options.is_free:
+        return snapped(solve_dense(X), options)
     best = as_best_solved(X) if options.preprocess or is_sparse(X) else X
     if not is_sparse(best):
         return solve_dense(best)

@@ -26,7 +26,9 @@ def solve_from_starts(answers: Answers, wanted: np.ndarray, band: int, backend: 
     later = backend.for_stragglers()
     if not answers.options.preprocess:
         band = int(answers.designs.sizes.max()) + answers.designs.p
-    for alike in by_rank(answers.designs, np.flatnonzero(wanted.any(1)), backend):
+    for alike in by_rank(
+        answers.designs, np.flatnonzero(wanted.any(1)), backend, answers.solver.constraints
+    ):
         for widening, runner in zip(WIDENINGS, (backend, later), strict=True):
             _solve_bands(answers, alike, wanted & answers.waiting, widening * band, runner)
     answers.solve_afresh(wanted & answers.waiting, later)
@@ -49,6 +51,7 @@ def _solve_bands(
             np.nan_to_num(answers.solution.coef[groups, quantile]),
         )
         task, sides = backend.run(band_task, members, band=min(band, size))
+        task = task._replace(constraints=answers.solver.constraints)
         banded = backend.run_members(direct.solve, task, method=method)
         found = backend.to_host(backend.run(certified, members, sides, banded))
         alike.store(answers.solution, place, quantile, found)

@@ -55,7 +55,7 @@ def solve_windows(
     changed = int(np.diff(starts + stops).max(initial=0))
     with solver.backend.scope():
         designs = Ranges(solver.backend.place_rows(X), y, weights, starts, stops)
-        fill = partial(_coarse_to_fine, changed=changed)
+        fill = Answers.solve_all if options.joint else partial(_coarse_to_fine, changed=changed)
         return solve_designs(designs, X, tau, solver, options, penalty, fill)
 
 

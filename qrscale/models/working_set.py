@@ -22,12 +22,13 @@ LEAST_JOINING = 64  # columns in a round: fewer make it hardly cheaper
 NEARLY = 0.85  # of its penalty: a column whose product is this large may yet leave 0
 LOOSE_ROUNDS = 6  # more seldom find a column that the first exact round would not
 LOOSE_TOL = 0.05  # a looser dual misses columns, and a tighter one costs an exact one's time
+CHAINS = 2  # of a path, for the threads: every other penalty is nearly as good a start
 MARGIN = 1e-7  # of the largest product that a column could have: far above the dual's rounding
 
 
 def is_wide(rows: int, penalty: np.ndarray | None, options: Options) -> bool:
     """JAX takes all columns at once, since it would compile again for every set."""
-    if penalty is None or options.backend == "jax" or not options.preprocess:
+    if penalty is None or options.backend == "jax" or not (options.preprocess and options.is_free):
         return False
     return int((penalty > 0).sum(-1).min()) >= max(LEAST_COLUMNS, COLUMNS_PER_ROW * rows)
 
@@ -44,12 +45,21 @@ def solve_wide(
     require_usable(X.data if is_sparse(X) else X)
     method = "ipm" if solver.method == "auto" else solver.method
 
-    def solve(member: int) -> Solution:
-        one = members.take([member])
-        own_y, own_penalty = (of_members(part, one.variant)[0] for part in (y, penalty))
-        return Lasso(X, own_y, w, own_penalty, one.tau).solve(method)
+    def solve(chain: np.ndarray) -> Solution:
+        solutions, dual = [], None
+        for one in (members.take([member]) for member in chain):
+            own_y, own_penalty = (of_members(part, one.variant)[0] for part in (y, penalty))
+            solution, dual = Lasso(X, own_y, w, own_penalty, one.tau).solve(method, dual)
+            solutions.append(solution)
+        return joined(solutions)
 
-    return joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
+    # Along a path, the dual at one penalty shows the columns of the next.
+    strength = np.broadcast_to(of_members(penalty.sum(1), members.variant), members.tau.shape)
+    order = np.lexsort((-strength, members.tau))
+    paths = np.split(order, np.flatnonzero(np.diff(members.tau[order]) + (len(y) > 1)) + 1)
+    chains = [path[at::CHAINS] for path in paths for at in range(min(CHAINS, len(path)))]
+    solution = joined(solver.backend.map(solve, chains, "solving"))
+    return Solution(*(field[np.concatenate(chains).argsort()] for field in solution))
 
 
 class DenseProblem:
@@ -74,8 +84,9 @@ class Lasso:
         self.X, self.y, self.w, self.penalty, self.tau = X, y, w, penalty, tau
         self.scales, self.margins = lasso.column_scales(X), MARGIN * w @ abs(X)
 
-    def solve(self, method: str) -> Solution:
-        chosen = self._likely_columns()
+    def solve(self, method: str, near: np.ndarray | None) -> tuple[Solution, np.ndarray]:
+        """Also its dual (n,), given that of a problem `near` this one."""
+        chosen = self._likely_columns(near)
         while True:
             solution, dual = self._problem(chosen).solve(method)
             products = abs(dual[: len(self.y)] @ self.X)
@@ -85,10 +96,13 @@ class Lasso:
         coef = np.zeros((1, len(chosen)))
         coef[:, chosen] = solution.coef
         coef = lasso.with_true_zeros(coef, self.scales, self.penalty)
-        return solution._replace(coef=coef, unique=solution.unique & ~np.isnan(coef).any())
+        unique = solution.unique & ~np.isnan(coef).any()
+        return solution._replace(coef=coef, unique=unique), dual[: len(self.y)]
 
-    def _likely_columns(self) -> np.ndarray:
+    def _likely_columns(self, near: np.ndarray | None) -> np.ndarray:
         """Loose solutions cost little, and their duals already show which columns matter."""
+        if near is not None:
+            return self._widened(self.penalty == 0, abs(near @ self.X), len(self.y))
         dual = self.w * (self.tau - (self.y < np.quantile(self.y, self.tau)))
         chosen = self._widened(self.penalty == 0, abs(dual @ self.X))
         for _ in range(LOOSE_ROUNDS):
@@ -99,12 +113,14 @@ class Lasso:
                 break
         return chosen
 
-    def _widened(self, chosen: np.ndarray, products: np.ndarray) -> np.ndarray:
+    def _widened(
+        self, chosen: np.ndarray, products: np.ndarray, most: int = LEAST_JOINING
+    ) -> np.ndarray:
         """With the columns whose products exceed their penalties most, or nearly reach them."""
         (wanted,) = np.nonzero(~chosen & (products >= NEARLY * self.penalty))
         ranked = wanted[np.argsort(-products[wanted] / self.penalty[wanted])]
         chosen = chosen.copy()
-        chosen[ranked[: max(LEAST_JOINING, chosen.sum())]] = True
+        chosen[ranked[: max(most, chosen.sum())]] = True
         chosen[np.argmax(self.penalty)] = True  # so that there is a column to solve for
         return chosen
 

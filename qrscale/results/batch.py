@@ -20,7 +20,7 @@ from qrscale.results.dependence import warn_of_undetermined
 from qrscale.results.fit import Fit, Result
 lazy from qrscale.inputs.group_keys import find_groups, number_groups, read_keys
 lazy from qrscale.results.batch_bootstrap import BatchBootstrap, bootstrap_batch
-lazy from qrscale.results.batch_plots import plot_batch
+lazy from qrscale.results.batch_plots import plot_batch, plot_path
 lazy from qrscale.results.batch_summary import BatchSummary, summarize_batch
 lazy from qrscale.results.distribution import Distribution
 
@@ -296,7 +296,11 @@ class Groups(Batch):
     def _own_fields(self, i: int) -> dict[str, Any]:
         source, rows = self.source, slice(*self.bounds[i : i + 2])
         assert source.rows is not None
+        penalty = self.penalty
+        if penalty is not None and penalty.ndim == 3:
+            penalty = self._as_asked(penalty[i], axis=-2) if penalty[i].any() else None
         return {
+            "penalty": penalty,
             "sample": self.sample.take(rows),
             "source": replace(
                 source, rows=source.rows[rows], n_dropped=int(self.dropped[i]), gaps={}
@@ -308,9 +312,13 @@ class Groups(Batch):
 class LassoPath(Batch):
     """One problem at several penalties, from `lasso_path`. Here `penalty` is (B, p)."""
 
-    penalties: np.ndarray  # as the caller gave them
+    penalties: np.ndarray  # as the caller gave them, or by default for a column of spread 1
 
     noun = "step"
+
+    def plot_path(self, *, ax: Any = None) -> Any:
+        """Draw all the penalised coefficients against the penalty, in a panel for each quantile."""
+        return plot_path(self, ax)
 
     def _key_frame(self) -> pd.DataFrame:
         steps = super()._key_frame()

@@ -7,10 +7,11 @@ import numpy as np
 
 from qrscale.inputs.options import require_choice
 from qrscale.results import plots
-from qrscale.results.batch import Batch
+from qrscale.results.batch import Batch, LassoPath
 from qrscale.results.plots import MOST_CURVES, MOST_MARKERS, QUANTILE_COLORS
 
 LEGEND_COLUMNS = 5
+PATH_INCHES = (5.0, 2.8)
 CROWD = {"color": "C0", "alpha": 0.3, "linewidth": 0.7}  # of curves too many to tell apart
 
 
@@ -69,4 +70,28 @@ def plot_batch(
         plt.setp(legend.get_texts(), parse_math=False)
     elif ax is None and not by_tau:
         figure.colorbar(plt.cm.ScalarMappable(cmap=QUANTILE_COLORS), ax=axes, label="τ")
+    return axes
+
+
+def plot_path(path: LassoPath, ax: Any) -> np.ndarray:
+    """The first columns to enter are named."""
+    tau, (x, name) = path.tau.reshape(-1), path._scale()
+    if ax is not None and np.size(ax) != len(tau):
+        raise ValueError(f"ax must hold {len(tau)} axes, one for each quantile; got {np.size(ax)}")
+    assert path.penalty is not None
+    coef = np.nan_to_num(path.solution.coef) * path.penalty.any(axis=0)
+    entered = np.count_nonzero(coef, axis=(0, 1))
+    order = np.argsort(-entered, kind="stable")[: np.count_nonzero(entered)]
+    named, rising = order[:MOST_CURVES], np.argsort(x)
+    axes = plots.panels(len(tau), PATH_INCHES) if ax is None else np.ravel(ax)
+    for panel, level, own in zip(axes, tau, coef[rising].swapaxes(0, 1), strict=True):
+        lines = panel.plot(x[rising], own[:, named])
+        panel.plot(x[rising], own[:, order[MOST_CURVES:]], **CROWD | {"color": "0.5"})
+        panel.set(xlabel=name, ylabel="coefficient", title=f"τ = {level:g}")
+        if name == "penalty" and (x > 0).all():
+            panel.set_xscale("log")
+    if ax is None and len(named):
+        labels = [path.names[j] for j in named]
+        legend = axes[0].figure.legend(lines, labels, loc="outside right center", frameon=False)
+        plt.setp(legend.get_texts(), parse_math=False)
     return axes

@@ -17,7 +17,7 @@ from qrscale.inference.stacks import prepare_sandwiches
 from qrscale.inputs.options import require_choice
 from qrscale.inputs.sparsity import is_sparse
 from qrscale.results.batch import Batch
-from qrscale.results.checks import announce, rows_of, ways_of
+from qrscale.results.checks import announce, require_free, rows_of, ways_of
 from qrscale.results.fit import Fit
 from qrscale.results.stored import Stored
 from qrscale.results.summary import Interval, Statistics, Summary, summarize_quietly
@@ -42,6 +42,8 @@ class Member(NamedTuple):
 def summarize_batch(batch: Batch, se: str | None, **options: Any) -> BatchSummary:
     rule = options.get("bandwidth", BANDWIDTHS[0])
     require_choice("bandwidth", rule, BANDWIDTHS)
+    if se != "boot":
+        require_free(batch, f"se={se!r}")
     clustered = options.get("cluster") is not None
 
     def summarize(share: list[Member], **options: Any) -> list[Callable[[], Summary]]:

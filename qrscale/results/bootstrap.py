@@ -17,6 +17,7 @@ from qrscale.inference.resamples import Resamples, settled_seed
 from qrscale.inference.rows import SCARCE_TAIL, Rows
 from qrscale.inference.schemes import Seed
 from qrscale.inference.support import Support, support_of
+from qrscale.inputs.messages import listing
 from qrscale.inputs.options import require_choice
 from qrscale.inputs.sample import Sample
 from qrscale.inputs.sizes import lengths
@@ -31,6 +32,7 @@ from qrscale.results.summary import Interval, Summary, as_coef, critical
 lazy from qrscale.inference.mcmb import mcmb_draws
 lazy from qrscale.inference.onestep import onestep_draws
 lazy from qrscale.inference.resampling import resample
+lazy from qrscale.inference.separate_draws import separate_draws
 lazy from qrscale.inference.singular import with_estimable
 lazy from qrscale.inference.sparse_draws import sparse_draws
 
@@ -194,6 +196,8 @@ def requested(
         checks.refuse_unused("with scheme='mcmb', which assumes independent rows", cluster=cluster)
     size = 8 * draws * fit.solution.coef.size * RESULT_COPIES
     require_memory(size, f"a bootstrap of {draws:,} draws")
+    if scheme not in REFITTED:
+        checks.require_free(fit, f"scheme {scheme!r}")
     if fit.sample.factors:
         require_choice("scheme, with absorbed effects,", scheme, REFITTED)
     if len(ways := checks.ways_of(fit, cluster)) > 1:
@@ -211,11 +215,13 @@ def finished(request: Request, coef: np.ndarray | None = None) -> Bootstrap:
     if coef is None:
         estimate = fit.estimate if fit.sample.factors else rows.estimate
         coef = draw(estimate, rows, draws, scheme, codes, seed)
+    if (constraints := fit.options.with_columns(fit.kept).constraints) is not None:
+        coef = constraints.snapped(coef)
     deviations, support = coef - rows.coef, support_of(rows, clusters, "boot")
     notes = [
         *checks.support_caveats(rows, support),
-        *draw_caveats(rows, deviations, support),
-        *short_panel_caveats(fit, rows),
+        *draw_caveats(rows, deviations, support, fit.options.constraints is None),
+        *(short_panel_caveats(fit, rows) if fit.options.is_free else _limit_caveats(fit)),
     ]
     if scheme == "mcmb" and (rows.n < CHAIN_ROWS * rows.p or support.has_scarce_rows):
         notes.append("scheme 'mcmb' overstates the errors of columns that few rows support")
@@ -236,6 +242,17 @@ def finished(request: Request, coef: np.ndarray | None = None) -> Bootstrap:
     )
 
 
+def _limit_caveats(fit: Fit) -> Iterator[str]:
+    if (own := fit.options.constraints) is None:
+        return
+    active = fit.active.reshape(-1, len(own.labels)).any(axis=0) & (own.lower < own.upper)
+    if active.any():
+        yield (
+            f"the fit lies at {listing([own.labels[i] for i in np.flatnonzero(active)])}: "
+            "its draws keep to that, but intervals there need not cover"
+        )
+
+
 def _short_levels(fit: Fit, rows: Rows) -> Clusters | None:
     """Those of the largest factor are drawn whole, since draws of their rows vary too little."""
     if not fit.sample.factors or fit.panel.periods * rows.tail.min() >= SCARCE_TAIL:
@@ -252,7 +269,12 @@ def draw(
         return mcmb_draws(rows, draws, seed)
     if scheme == "onestep":
         return onestep_draws(rows, draws, codes, seed)
-    if scheme in REFITTED and isinstance(sample := estimate.sample, Sample):
+    options, sample = estimate.options, estimate.sample
+    if options.joint or (sample.factors and not options.is_free):
+        return separate_draws(estimate, draws, scheme, codes, seed)
+    if not options.is_free:
+        rows = Rows(estimate.dense())
+    elif scheme in REFITTED and isinstance(sample, Sample):
         X = on_host(sample.X) if sample.factors else as_best_solved(sample.X)
         if sample.factors or is_sparse(X):
             return sparse_draws(estimate, X, draws, scheme, codes, seed)
@@ -273,7 +295,7 @@ def quantiles(values: np.ndarray, levels: list[float]) -> np.ndarray:
     return np.where(missing, np.nan, np.nanquantile(np.where(missing, 0, values), levels, axis=0))
 
 
-def draw_caveats(rows: Rows, deviations: np.ndarray, support: Support) -> Iterator[str]:
+def draw_caveats(rows: Rows, deviations: np.ndarray, support: Support, free: bool) -> Iterator[str]:
     if (failed := failures(deviations)).any():
         yield (
             f"up to {failed.max():,} of {len(deviations):,} resamples were singular or unbounded "
@@ -283,7 +305,7 @@ def draw_caveats(rows: Rows, deviations: np.ndarray, support: Support) -> Iterat
     rounding = np.outer(rows.zero, lengths(rows.basis)) * np.sqrt(rows.n)
     stuck = (abs(deviations) <= rounding).mean(axis=0) > STUCK_SHARE
     stuck &= support.df(np.eye(rows.p)) > FEW_DF  # few rows are allowed for already
-    if stuck.any():
+    if stuck.any() and free:  # a constraint holds draws in place too
         yield (
             f"most draws of {checks.named(rows, stuck.any(axis=0))} equal the estimate "
             f"{at(rows.tau, stuck.any(axis=1))}: the response is heaped, so standard errors "

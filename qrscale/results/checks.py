@@ -30,6 +30,14 @@ def refuse_unused(where: str, **options: Any) -> None:
         raise ValueError(f"{' and '.join(given)} cannot be used {where}")
 
 
+def require_free(fit: Result, what: str) -> None:
+    if not fit.options.is_free:
+        raise ValueError(
+            f"{what} does not hold under constraints or for a joint fit; "
+            "use se='boot', with the scheme 'weighted' or 'xy'"
+        )
+
+
 def rows_of(fit: Fit, dense: bool = False) -> Rows:
     """The fit's rows, within the levels of any factors, if there are enough for inference."""
     if fit.sample.factors and not dense:

@@ -54,7 +54,9 @@ def dependence_of(
 
 def _among_sparse(sample: Sample, penalty: np.ndarray | None) -> Dependence:
     """A few random relations stand for them all. A penalised column takes part in none."""
-    spared = np.ones(len(sample.names), bool) if penalty is None else penalty == 0
+    spared = (
+        np.ones(len(sample.names), bool) if penalty is None else np.atleast_2d(penalty == 0).all(0)
+    )
     layout = Layout.of(with_columns(sample, spared).X, sample.factors)
     layout = layout.rows(None if sample.weights is None else sample.weights > 0)
     sizes = layout.sizes

@@ -9,6 +9,7 @@ import numpy as np
 lazy import pandas as pd
 
 from qrscale.inference.estimate import Estimate
+from qrscale.inputs import fingerprints
 from qrscale.inputs.frames import as_table, index_of
 from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.options import Options, require_choice
@@ -20,6 +21,7 @@ from qrscale.results import tables
 from qrscale.results.dependence import Dependence, breaks, dependence_of, determined
 from qrscale.results.stored import Stored
 from qrscale.results.top_coding import top_coding_caveats
+lazy from qrscale.fitting import solved
 lazy from qrscale.inference.panel import Panel
 lazy from qrscale.results.bootstrap import Bootstrap, bootstrap
 lazy from qrscale.results.distribution import Distribution
@@ -60,7 +62,7 @@ class Result(Stored):
     sample: Sample | Stream
     source: Source
     options: Options
-    penalty: np.ndarray | None  # (p,)
+    penalty: np.ndarray | None  # (p,), or shaped as `coef` where it was chosen
 
     @property
     def coef(self) -> np.ndarray:
@@ -91,6 +93,18 @@ class Result(Stored):
     def kept(self) -> np.ndarray:
         """(p,) False for a column dropped as collinear."""
         return ~np.isnan(self.solution.coef).any(axis=-2)
+
+    @property
+    def constraints(self) -> tuple[str, ...]:
+        """Each of them in words."""
+        return () if self.options.constraints is None else self.options.constraints.labels
+
+    @property
+    def active(self) -> np.ndarray:
+        """(k, constraints) whether each holds with equality."""
+        if self.options.constraints is None:
+            return np.zeros((*self.coef.shape[:-1], 0), bool)
+        return self.options.constraints.active(self.coef)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -223,6 +237,11 @@ class Result(Stored):
             facts.append(f"{self.sample.weight_type} weights")
         if self.penalty is not None:
             facts.append("lasso")
+        if self.options.joint:
+            facts.append(self.options.joint)
+        if self.constraints:
+            active = self.active.reshape(-1, len(self.constraints)).any(axis=0).sum()
+            facts.append(f"{counted(len(self.constraints), 'constraint')} ({active} active)")
         if self.solution.exact.all():
             facts.append("exact")
         elif not self._unsolved().any():
@@ -290,7 +309,21 @@ class Fit(Result):
                 "there is no inference for a fit whose columns are all zero or absorbed"
             )
         sample = with_columns(self.sample, kept)
-        return Estimate(sample, self.tau.reshape(-1), self.solution.coef[:, kept], self.options)
+        coef, options = self.solution.coef[:, kept], self.options.with_columns(kept)
+        return Estimate(sample, self.tau.reshape(-1), coef, options)
+
+    def refit(self) -> Fit:
+        """Without the penalty, on the columns that it left at any quantile."""
+        if self.penalty is None:
+            raise ValueError("refit is for a fit with a penalty, and this has none")
+        self.require_unchanged()
+        chosen = ((self.solution.coef != 0) | (self.penalty == 0)).any(axis=0) & self.kept
+        if not chosen.any():
+            raise ValueError("the penalty left no column to refit")
+        sample = with_columns(self.sample, chosen)
+        assert isinstance(sample, Sample)
+        source = replace(self.source, offered=self.names, checksum=fingerprints.of_sample(sample))
+        return solved(sample, source, self.tau, self.options.with_columns(chosen), None)
 
     @cached_property
     def panel(self) -> Panel:

@@ -2,15 +2,11 @@
 
 # ruff: noqa: PT028 (these are statistical tests, not pytest's)
 
-import re
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 lazy import pandas as pd
-lazy from formulaic.errors import FormulaicError
-lazy from formulaic.utils.constraints import LinearConstraints
 lazy from scipy.special import fdtrc
 
 from qrscale.backend.primitives import powers_of_two
@@ -19,6 +15,7 @@ from qrscale.inference.covariance import chi_square
 from qrscale.inference.estimate import Estimate
 from qrscale.inputs.messages import listing
 from qrscale.inputs.options import require_choice
+from qrscale.inputs.relations import parse_relations
 from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.values import to_float
 from qrscale.results import checks, tables
@@ -150,6 +147,7 @@ def by_rank_scores(
     score: str,
     options: dict[str, Any],
 ) -> FTest:
+    checks.require_free(fit, "a rank test")
     iid = options.pop("iid", True)
     checks.refuse_unused("with method='rank'", **options)
     require_choice("score", score, SCORES)
@@ -249,7 +247,11 @@ def read_restriction(restriction: Any, fit: Fit) -> tuple[np.ndarray, np.ndarray
     if isinstance(restriction, list) and all(isinstance(part, str) for part in restriction):
         restriction = ", ".join(restriction)
     if isinstance(restriction, str):
-        restriction = parse_equations(restriction, fit.names)
+        expected = "linear equations such as 'a = b, c = 0'"
+        rows, sides, signs, _ = parse_relations(restriction, fit.names, "restriction", expected)
+        if set(signs) != {"="}:
+            raise ValueError(f"restriction must be {expected}; got {restriction!r}")
+        restriction = rows, sides
     matrix, values = restriction if is_pair(restriction) else (restriction, 0)
     matrix, values = np.atleast_2d(to_float(matrix, "restriction")), to_float(values, "restriction")
     widths = sorted({len(fit.names), fit.coef.size})
@@ -267,33 +269,3 @@ def read_restriction(restriction: Any, fit: Fit) -> tuple[np.ndarray, np.ndarray
 
 def is_pair(restriction: Any) -> bool:
     return isinstance(restriction, tuple) and len(restriction) == 2 and np.ndim(restriction[0]) > 0
-
-
-def parse_equations(text: str, names: tuple[str, ...]) -> tuple[Any, Any]:
-    # Formulaic reads neither "a:b", "= -1" nor "1e-3", and takes "a = b = c" for one equation.
-    aliases = {f"`{name}`": f"_b{j}_" for j, name in enumerate(names)}
-    aliases |= {
-        name: f"_b{j}_" for j, name in enumerate(names) if not re.fullmatch(r"[\d.]*", name)
-    }
-    known = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
-    plain = re.sub(rf"(?<![\w.])(?:{known})(?![\w.])", lambda name: aliases[name[0]], text)
-    plain = re.sub(
-        r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE][-+]?\d+",
-        lambda number: np.format_float_positional(float(number[0]), trim="0"),
-        plain,
-    )
-    equations = [re.split("==?", part) if "=" in part else [part, "0"] for part in plain.split(",")]
-    differences = [
-        f"({left}) - ({right})" for sides in equations for left, right in pairwise(sides)
-    ]
-    try:
-        parsed = LinearConstraints.from_spec(differences, [f"_b{j}_" for j in range(len(names))])
-    except KeyError as error:
-        raise ValueError(
-            f"restriction names {error}, which is not among the terms {listing(names)}"
-        ) from None
-    except (FormulaicError, RuntimeError, SyntaxError, ZeroDivisionError) as error:
-        raise ValueError(
-            f"restriction must be linear equations such as 'a = b, c = 0'; got {text!r}"
-        ) from error
-    return parsed.constraint_matrix, parsed.constraint_values

@@ -38,7 +38,8 @@ def plot_coefficients(
 ) -> np.ndarray:
     """A panel for each coefficient across tau, with its band and the least-squares value.
 
-    `columns` are names or positions, and `ax` has one axes for each. A lasso fit has no band.
+    `columns` are names or positions, and `ax` has one axes for each. A penalised fit has no band,
+    and a constrained or joint one only with se="boot".
     """
     if band not in (True, False):
         raise ValueError(f"band must be True or False; got {band!r}")
@@ -48,7 +49,7 @@ def plot_coefficients(
         raise ValueError(f"band=False leaves no use for {listing(list(summary_options))}")
     tau, order = np.unique(fit.tau, return_index=True)
     coef, least_squares = fit.solution.coef[order], _least_squares(fit)
-    if band := bool(summary_options) or (band and fit.penalty is None):
+    if band := bool(summary_options) or (band and fit.penalty is None and fit.options.is_free):
         summary = fit.summary(**summary_options)
         drawn = summary.coef, summary.lower, summary.upper
         coef, lower, upper = (np.atleast_2d(values)[order] for values in drawn)
@@ -162,17 +163,17 @@ def chosen_columns(result: Result, usual: np.ndarray, columns: Any, ax: Any) -> 
 
 
 def titled_panels(result: Result, chosen: list[int], ax: Any) -> np.ndarray:
-    axes = _panels(len(chosen)) if ax is None else np.ravel(ax)
+    axes = panels(len(chosen)) if ax is None else np.ravel(ax)
     for panel, j in zip(axes, chosen, strict=True):
         title = textwrap.fill(result.names[j], TITLE_WIDTH)
         panel.set_title(title, fontsize="medium", parse_math=False)
     return axes
 
 
-def _panels(count: int) -> np.ndarray:
+def panels(count: int, inches: tuple[float, float] = PANEL_INCHES) -> np.ndarray:
     across = count if count <= 3 else int(np.ceil(count**0.5))
     down = -(-count // across)
-    size = across * PANEL_INCHES[0], down * PANEL_INCHES[1] + 0.8
+    size = across * inches[0], down * inches[1] + 0.8
     figure = plt.figure(figsize=size, layout="constrained")
     return np.array([figure.add_subplot(down, across, place + 1) for place in range(count)])
 

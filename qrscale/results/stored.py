@@ -30,6 +30,7 @@ CLASSES = {
     "seed": "inference.schemes.Seed",
     "solution": "models.Solution",
     "options": "inputs.options.Options",
+    "constraints": "inputs.constraints.Constraints",
     "sample": "inputs.sample.Sample",
     "factor": "inputs.factors.Factor",
     "stream": "inputs.sample.Stream",

@@ -270,6 +270,7 @@ def summarize_quietly(
         options = {"draws": draws, "scheme": scheme, "cluster": cluster, "seed": seed}
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         return bootstrap_quietly(fit, **given).summary(level)
+    checks.require_free(fit, f"se={se!r}")
     if se == "rank":
         return by_rank_inversion(
             fit, checks.rows_of(fit, dense=True), level, True if iid is None else iid

@@ -110,7 +110,7 @@ class Proving:
         raw = white._replace(columns=design.raw.take(rows), y=self.lp.y[:, rows], rhs=None)
         terms = total(abs(band.dual)) * (white.rhs is not None)
         frames = Frames(raw, white, design.whitener, self.mean_row, terms, self.criterion[None])
-        guess = Guess(0 * band.coef, _balanced(white, band.dual[:, rows]))
+        guess = Guess(0 * band.coef, balanced(white, band.dual[:, rows]))
         return finish(frames, guess, None, nearest_sparse_vertex)
 
     def _certified(self, band: Band, proof: Proof) -> tuple[Solution, np.ndarray, np.ndarray]:
@@ -128,7 +128,7 @@ class Proving:
         return solution, dual, strays[abs(resid[0, strays]) > TIE_ROUNDINGS * EPS * terms]
 
 
-def _balanced(lp: Programme, dual: np.ndarray) -> np.ndarray:
+def balanced(lp: Programme, dual: np.ndarray) -> np.ndarray:
     """Duals that share out the imbalance by their room, or it would all fall on the basis."""
     lp, (low, high) = lp._replace(columns=lp.columns.quickest()), lp.dual_bounds()
 

@@ -14,6 +14,7 @@ from qrscale.screening.direct import Solution
 from qrscale.screening.plan import WIDENING, Members, Plan
 from qrscale.screening.program import certified, screened_fit
 from qrscale.screening.sides import Coordinates
+from qrscale.screening.solver import Solver
 from qrscale.screening.window import Reduction
 
 OVERLONG = 2  # capacities: a longer window holds a mass point, which another attempt will split
@@ -36,11 +37,12 @@ def attempt(
     members: Members,
     whitener: Array | None,
     plan: Plan,
-    backend: Backend,
+    solver: Solver,
     tol: float | None,
 ) -> Outcome | None:
     """For members in groups (G, s). None if the design has to be whitened with care first."""
-    answer, found = rows.run(backend, screened_fit, members, whitener, tol, plan=plan, eager=False)
+    backend, problem = solver.backend, (members, whitener, tol, solver.constraints)
+    answer, found = rows.run(backend, screened_fit, *problem, plan=plan, eager=False)
     solution, inner, waiting, trusted = backend.to_host(answer)
     if not trusted:
         return None

@@ -159,6 +159,7 @@ def _task(window: Block, sides: Array, start: Start, coordinates: Coordinates, p
         part.reshape(start.tau.size, *part.shape[2:]) for part in parts
     )
     task = Task(X, y, w, tau, coordinates.whitener[None], centre, None, *outside)
+    task = task._replace(constraints=coordinates.constraints)
     if start.allowed is None:
         return task
     resid = y - apply(X, centre)

@@ -7,6 +7,7 @@ import numpy as np
 
 from qrscale.backend.loops import only_if
 from qrscale.backend.primitives import Array, apply, namespace
+from qrscale.design.constraints import Hard, Inequalities, appended
 from qrscale.design.programme import Guess, Programme, total
 from qrscale.ipm import interior_point
 from qrscale.irls import reweighted_least_squares
@@ -49,6 +50,7 @@ class Task(NamedTuple):
     rhs: Array | None = None  # (B, rank) whitened
     rhs_terms: Array = 0.0  # (B, 1) the size of a sum that is rounded as much
     mean_row: Array | None = None  # (B, rank) whitened, of those rows and these
+    constraints: Inequalities | None = None  # under which `tol` is not heeded
 
     def filled(self, size: int) -> Task:
         """With rows of weight 0, up to so many."""
@@ -78,7 +80,8 @@ def unproven(coef: np.ndarray) -> Solution:
 def approximate(task: Task, *, method: str) -> Guess:
     """The method's own answer, neither finished nor proven."""
     frames, start = _frames(task)
-    guess = guess_of(frames.white, METHODS[method], None if task.tol is None else task.tol[:, None])
+    tol = None if task.tol is None or frames.hard else task.tol[:, None]
+    guess = guess_of(frames.white, METHODS[method], tol, frames.hard)
     return guess._replace(coef=start + apply(task.whitener, guess.coef))
 
 
@@ -89,22 +92,30 @@ def solve(task: Task, *, method: str) -> Solution:
 def solve_with_dual(task: Task, *, method: str) -> tuple[Solution, Array]:
     frames, start = _frames(task)
     white, xp = frames.white, frames.white.xp
-    if task.tol is None:
-        proof = finish_dense(frames, guess_of(white, METHODS[method], None), None)
+    if task.tol is None or frames.hard:
+        proof = finish_dense(frames, guess_of(white, METHODS[method], None, frames.hard), None)
     else:
         tol = task.tol[:, None]
         guess = guess_of(white, METHODS[method], TOLERANCE_SHARE * tol)
         proof = _finish_within(frames, start, guess, tol, method in WITH_DUALS)
     loss, exact = total(white.losses(proof.resid)), proof.exact
     gap = relative_gap(proof.gap, loss, exact)
-    valid = exact if task.tol is None else exact | (gap <= tol)
+    valid = exact if task.tol is None or frames.hard else exact | (gap <= tol)
     flags = xp.where(valid, gap, xp.inf), exact, proof.unique
     coef = xp.where(xp.isfinite(total(proof.coef)), proof.coef, start)  # NaN is for collinearity
-    return Solution(coef, *(field[:, 0] for field in (loss, *flags))), proof.dual
+    return Solution(coef, *(field[:, 0] for field in (loss, *flags))), proof.dual[
+        :, : task.X.shape[1]
+    ]
 
 
-def guess_of(white: Programme, method: Method, tol: Array | None) -> Guess:
+def guess_of(
+    white: Programme, method: Method, tol: Array | None, hard: Hard | None = None
+) -> Guess:
     """A band has rows on both sides of its plane, whatever its quantile, as a median has."""
+    if hard:
+        soft = hard.softened(white)
+        guess = method(soft, tol) if white.rhs is None else guess_of(soft, method, tol)
+        return hard.guess(guess, white.tau)
     if white.rhs is None:
         return method(white, tol)
     centred, middle = white.at_the_median()
@@ -144,8 +155,15 @@ def _frames(task: Task) -> tuple[Frames, Array]:
         start = apply(task.whitener, _shifted_least_squares(white))
     if mean_row is None:
         mean_row = white.column_sums(white.w)
+    hard = None
+    if task.constraints:
+        columns, bound = task.constraints.scaled(task.whitener)
+        w = appended(raw.w, raw.typical(raw.w) + 0 * bound)
+        raw = Programme(appended(raw.columns, columns), appended(raw.y, bound), w, raw.tau)
+        white = white._replace(columns=appended(white.columns, task.whitener.mT @ columns), w=w)
+        hard = Hard.last(bound.shape[-1], white)
     white = white._replace(y=raw.y - raw.fitted(start))
-    return Frames(raw, white, task.whitener, mean_row, task.rhs_terms, task.whitener), start
+    return Frames(raw, white, task.whitener, mean_row, task.rhs_terms, task.whitener, hard), start
 
 
 def _shifted_least_squares(white: Programme) -> Array:

@@ -98,7 +98,7 @@ class Driver:
             if whitener is not None and not whitener.size:
                 return None
             members, own = self.members.take(groups), plan._replace(closely=self.closely)
-            if outcome := attempt(rows, members, whitener, own, backend, self.tol):
+            if outcome := attempt(rows, members, whitener, own, self.solver, self.tol):
                 store(self.solution, groups.ravel(), outcome.solution)
                 self.near[groups.ravel()] = outcome.near
             return outcome
@@ -136,5 +136,8 @@ class Driver:
 
     def _whiten(self) -> Whitening:
         if not self.whitening:
-            self.whitening, self.closely = whiten_rows(self.rows, self.solver.backend)
+            solver = self.solver
+            self.whitening, self.closely = whiten_rows(
+                self.rows, solver.backend, solver.constraints
+            )
         return self.whitening

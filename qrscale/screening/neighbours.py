@@ -69,11 +69,12 @@ class Neighbourhood:
         rows, size = design.placed(backend, len(tau)), min(self.plan.sample, n)
         nearness, survey = rows.run(backend, _surveyed, None, size=size)
         if not survey.trusted:
-            whitening, closely = whiten_rows(design, backend)
+            whitening, closely = whiten_rows(design, backend, solver.constraints)
             nearness, survey = rows.run(backend, _surveyed, whitening.whitener, size=size)
             self.plan = self.plan._replace(closely=closely)
         self.rows = rows._replace(nearness=nearness)
-        self.sample, self.coordinates = backend.to_host(survey[:2])
+        self.sample, coordinates = backend.to_host(survey[:2])
+        self.coordinates = coordinates._replace(constraints=solver.constraints)
 
     @property
     def screens(self) -> bool:

@@ -9,10 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from qrscale.backend.loops import each, while_loop
-from qrscale.backend.primitives import EPS, TINY, Array, apply, gram_solver, namespace
+from qrscale.backend.primitives import EPS, TINY, Array, apply, namespace
 from qrscale.design.block import Block, Design, Sums
 from qrscale.design.programme import largest, total
 from qrscale.screening.plan import least_band
+from qrscale.screening.room import Room
 from qrscale.screening.sides import Coordinates
 
 MAX_STEPS = 8  # smooth data take two or three
@@ -96,7 +97,7 @@ def _step(
     design: Design, loss: Smoothed, zone: Zone, before: Array, capacity: int
 ) -> tuple[Zone, Array, Array]:
     """The next zone, the rows that this one held, and the step's move, which was `before`."""
-    xp, (whitener, _, mean_weight, metric) = namespace(zone.coef), loss.coordinates
+    xp, (whitener, _, mean_weight, metric, constraints) = namespace(zone.coef), loss.coordinates
     doubt = xp.maximum(zone.rows / zone.even, 1)  # in widths of the zone that is smoothed over
     zone = zone._replace(width=zone.width / doubt, rows=zone.rows / doubt)
     rank, rate = whitener.shape[1], HESSIAN_FILL * capacity / zone.rows
@@ -116,9 +117,10 @@ def _step(
         hessian = (scaled @ whitener).mT @ (scaled @ whitener)
     else:
         hessian = whitener.T @ (scaled.mT @ scaled) @ whitener
-    ridge = RIDGE * xp.sqrt(total(score * score))[..., None] * metric
-    step = gram_solver(hessian + ridge)(score) @ whitener.T  # in widths
-    step = step.reshape(zone.coef.shape)
+    room = Room.left(constraints, whitener, zone.coef, zone.width)
+    free = room.along(score)
+    ridge = RIDGE * xp.sqrt(total(free * free))[..., None] * metric
+    step = (room.step(hessian + ridge, score) @ whitener.T).reshape(zone.coef.shape)  # in widths
     length = largest(abs(loss.probe.fitted(step)) * loss.probe.nearness) + TINY
     coef = zone.coef + step * zone.width * xp.minimum(1, LONGEST_STEP * doubt / length)
 

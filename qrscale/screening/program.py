@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from qrscale.backend.loops import map_slices, only_if, taken
 from qrscale.backend.primitives import Array, namespace
+from qrscale.design.constraints import Inequalities
 from qrscale.screening import window
 from qrscale.screening.band import Inner, solve_window
 from qrscale.screening.direct import Solution, relative_gap
@@ -17,6 +18,7 @@ def screened_fit(
     members: Members,
     whitener: Array | None,
     tol: Array,
+    constraints: Inequalities | None = None,
     *,
     plan: Plan,
     eager: bool = True,
@@ -25,7 +27,7 @@ def screened_fit(
 
     Unless `eager`, the last pass waits for the caller if any member needs a wider band first.
     """
-    found = window.reduce(rows, members, whitener, tol, plan=plan)
+    found = window.reduce(rows, members, whitener, tol, constraints, plan=plan)
     rows, xp = rows._replace(nearness=found.nearness), namespace(found.counts)
     windows, variant = rows.windows(found.marks), members.variant[:, 0]
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from qrscale.backend.blocks import long_sums
 from qrscale.backend.primitives import EPS, Array, namespace
 from qrscale.design.block import Block, Sums
+from qrscale.design.constraints import Inequalities
 from qrscale.design.whitening import CLOSE_GAIN, whiten_closely
 from qrscale.simplex.finish import TIE_ROUNDINGS
 from qrscale.simplex.pivot import DUAL_ROUNDINGS
@@ -20,6 +21,7 @@ class Coordinates(NamedTuple):
     sizes: Array  # (p,) the mean of abs(x)
     mean_weight: Array
     metric: Array  # (rank, rank) about the whitened mean of x x' / reach
+    constraints: Inequalities | None = None
 
     def sums(self, block: Block, values: Sums, closely: bool) -> Sums:
         """X' times each of the values, whitened."""

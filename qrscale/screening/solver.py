@@ -7,6 +7,7 @@ import numpy as np
 
 from qrscale.backend import Array, Backend
 from qrscale.backend.memory import require_memory
+from qrscale.design.constraints import Inequalities
 from qrscale.screening import direct
 from qrscale.screening.direct import Solution, Task
 
@@ -28,6 +29,7 @@ class Solver:
 
     backend: Backend
     method: str
+    constraints: Inequalities | None = None
 
     def method_for(self, rows: int, columns: int) -> str:
         if self.method != "auto":
@@ -38,7 +40,8 @@ class Solver:
         method, rows = self.method_for(sizes.sum(), columns), int(sizes.max())
 
         def work(members: np.ndarray, rows: int) -> tuple[Array, ...]:
-            return self.backend.run_members(direct.solve, task(members, rows), method=method)
+            own = task(members, rows)._replace(constraints=self.constraints)
+            return self.backend.run_members(direct.solve, own, method=method)
 
         numbers = rows * (DESIGN_COPIES * columns + VECTORS)
         require_memory(8 * numbers, f"solving on {rows:,} rows of {columns:,} columns at once")

@@ -11,6 +11,7 @@ import numpy as np
 from qrscale.backend.loops import each, store, taken, while_active
 from qrscale.backend.primitives import TINY, column_squares, first_reaching, steadied
 from qrscale.design.block import Block, noise
+from qrscale.design.constraints import Inequalities
 from qrscale.design.leverage import Errors
 from qrscale.design.programme import Programme, total
 from qrscale.screening import direct
@@ -106,7 +107,9 @@ class Subsample(NamedTuple):
     ) -> SampleOptimum:
         """Of these rows alone, unless an `rhs` stands in for their own."""
         rows = self.rows._replace(w=self.mass)
-        return self._solved(rows, self.rhs if rhs is None else rhs, start)
+        return self._solved(
+            rows, self.rhs if rhs is None else rhs, start, self.coordinates.constraints
+        )
 
     def estimate(self, optimum: SampleOptimum, before: Any = 0.0) -> Estimate:
         """Only the slopes that differ from those `before` add noise."""
@@ -149,12 +152,16 @@ class Subsample(NamedTuple):
         return self._replace(rows=rows, stands_for=_side_by_side(*stands_for))
 
     def _solved(
-        self, rows: Block, rhs: np.ndarray | None, start: np.ndarray | None = None
+        self,
+        rows: Block,
+        rhs: np.ndarray | None,
+        start: np.ndarray | None = None,
+        constraints: Inequalities | None = None,
     ) -> SampleOptimum:
         y, w, tau, start, rhs = each(
             lambda part: part[:, 0], (rows.y, rows.w, self.members.tau, start, rhs)
         )
-        task = Task(rows.X, y, w, tau, self.whitener[None], start, rhs=rhs)
+        task = Task(rows.X, y, w, tau, self.whitener[None], start, rhs=rhs, constraints=constraints)
         solution, dual = direct.solve_with_dual(task, method="ipm")
         return SampleOptimum(solution.coef[:, None], dual[:, None], solution.exact)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from qrscale.backend.loops import map_slices, taken
 from qrscale.backend.primitives import TINY, Array, namespace
 from qrscale.design.block import Block, Sums
+from qrscale.design.constraints import Inequalities
 from qrscale.design.programme import total
 from qrscale.screening import direct
 from qrscale.screening.band import Start
@@ -53,13 +54,20 @@ class Reduction(NamedTuple):
 
 
 def reduce(
-    rows: Any, members: Members, known: Array | None, tol: Array, *, plan: Plan
+    rows: Any,
+    members: Members,
+    known: Array | None,
+    tol: Array,
+    constraints: Inequalities | None,
+    *,
+    plan: Plan,
 ) -> Reduction:
     """For members in groups (G, s). If s > 1 they share one problem, and their quantiles rise.
 
     A whitener that is `known` is kept.
     """
     rows, (sample, coordinates, trusted) = survey_rows(rows, plan.sample, known)
+    coordinates = coordinates._replace(constraints=constraints)
     xp, whitener, n = namespace(trusted), coordinates.whitener, rows.shape[0]
     variant, tau = members.variant[:, 0], members.tau[..., None]
     tail = least_tail(n, whitener.shape[1])
@@ -117,7 +125,7 @@ def _pilot(
     levels = sample.resolved(tau, rank)
     rows = COVER * n * xp.sqrt(rank / size * levels * (1 - levels))
     task = sample.task(variant, levels[:, 0, 0], rhs, coordinates.whitener)
-    task = task._replace(tol=xp.full(len(tau), PILOT_TOL))
+    task = task._replace(tol=xp.full(len(tau), PILOT_TOL), constraints=coordinates.constraints)
     together = max(PILOT_ROWS // size, 1)
     coef = map_slices(xp, lambda some: _approximate(taken(task, some)), len(tau), together)[0]
     return sample.zone(variant, tau, coef, rows, coordinates)

@@ -1,10 +1,15 @@
-"""The exact finish: pivot to an optimal vertex and prove it on the data as given."""
+"""The exact finish: pivot to an optimal vertex and prove it on the data as given.
+
+No pivot crosses a constraint that holds. One that the guess violates has a price, as in the
+composite simplex, which rises from round to round until it holds too.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from qrscale.backend.loops import only_if, while_active
 from qrscale.backend.primitives import EPS, TINY, Array, added, apply, column_squares, pick
+from qrscale.design.constraints import Hard
 from qrscale.design.programme import Guess, Programme, largest, total
 from qrscale.design.whitening import whiten_closely
 from qrscale.simplex.bound import proven_gap
@@ -29,6 +34,9 @@ HIDDEN_LOSS = 1e-9  # or else what that slope gains over a typical residual, bes
 MAX_ROUNDS = 60
 LOWERING_ROUNDS = 6  # in case rounding makes one edge flat from one end and steep from the other
 LEAST_SCALE = 1e-200  # of residuals, so that the infinitesimals that order ties do not underflow
+UNBOUNDED = 1e150  # for the infinite bound of a constraint's dual, so that 0 times it is 0
+PRICE_GROWTH = 4.0
+CONSTRAINT_ROUNDINGS = 32  # of ties: redundant constraints can contradict each other by a few
 UNIQUE_MARGIN = 1e-8  # the slope, beside a row's weight, under which a direction counts as flat
 
 
@@ -41,6 +49,7 @@ class Frames(NamedTuple):
     mean_row: Array  # (1 or B, q) whitened, of all the problem's rows
     rhs_terms: Array  # as in `Box`
     criteria: Array  # as in `Order`
+    hard: Hard | None = None
 
 
 class Setting(NamedTuple):
@@ -70,7 +79,7 @@ class Checked(NamedTuple):
 
 class Proof(NamedTuple):
     coef: Array  # (B, p) raw
-    resid: Array  # (B, m)
+    resid: Array  # (B, m); 0 for a constraint
     dual: Array  # (B, m) it proves the members that are exact
     gap: Array  # (B, 1) loss minus the dual objective
     exact: Array  # (B, 1)
@@ -86,17 +95,20 @@ def finish(frames: Frames, guess: Guess, tol: Array | None, crossover: Callable[
     white, xp = frames.white, frames.white.xp
     lengths = xp.sqrt(column_squares(white.columns))
     order = Order(frames.mean_row, frames.criteria, white.tau > 0)
-    box = Box(*white.dual_bounds(), lengths, frames.rhs_terms, order)
+    box = Box(*dual_bounds(white, frames.hard), lengths, frames.rhs_terms, order)
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
     basis, full_rank = crossover(white, resid, lengths)
     setting = Setting(frames, sizes, box, full_rank, tol)
     checked = while_active(
         xp, MAX_ROUNDS, _round, (setting,), _unchecked(frames, basis, guess.dual)
     )
-    coef, resid = checked.coef, checked.resid
+    coef, resid, sound = checked.coef, checked.resid, checked.sound & ~checked.endless
+    if frames.hard:
+        sound &= ~_violated(frames.hard, resid, checked.tied).any(-1, keepdims=True)
+        resid = xp.where(frames.hard.rows, 0, resid)
     losses = white.losses(resid)
     gap = total(losses - checked.vertex.dual * resid)
-    exact = checked.sound & ~checked.endless & _is_balanced(white, checked, total(losses))
+    exact = sound & _is_balanced(white, checked, total(losses))
     dual = added(checked.vertex.dual, checked.vertex.basis, checked.prices.change)
     return Proof(coef, resid, dual, gap, exact, _is_unique(white, box, checked, exact))
 
@@ -104,10 +116,30 @@ def finish(frames: Frames, guess: Guess, tol: Array | None, crossover: Callable[
 def finish_dense(frames: Frames, guess: Guess, tol: Array | None) -> Proof:
     """`finish` for a guess in single precision, on rows that were whitened in double."""
     white, xp = frames.white, frames.white.xp
-    (low, high), margin = white.dual_bounds(), AT_BOUND * white.w
+    (low, high), margin = dual_bounds(white, frames.hard), AT_BOUND * white.w
     dual = xp.where(guess.dual > low + margin, guess.dual, low)
     dual = xp.where(dual < high - margin, dual, high)
     return finish(_sharpened(frames), guess._replace(dual=dual), tol, nearest_vertex)
+
+
+def dual_bounds(lp: Programme, hard: Hard | None) -> tuple[Array, Array]:
+    low, high = lp.dual_bounds()
+    if not hard:
+        return low, high
+    return lp.xp.where(hard.rows, 0, low), lp.xp.where(hard.rows, UNBOUNDED, high)
+
+
+def _violated(hard: Hard, resid: Array, tied: Array) -> Array:
+    return hard.rows & (resid > 0) & ~tied
+
+
+def _priced(setting: Setting, resid: Array, tied: Array, rounds: Array) -> Box:
+    """The box in which a constraint that is violated has a finite bound."""
+    box, hard, xp = setting.box, setting.frames.hard, setting.frames.white.xp
+    if not hard:
+        return box
+    price = hard.price * PRICE_GROWTH**rounds
+    return box._replace(high=xp.where(_violated(hard, resid, tied), price, box.high))
 
 
 def _is_balanced(white: Programme, checked: Checked, loss: Array) -> Array:
@@ -147,7 +179,8 @@ def _round(setting: Setting, checked: Checked) -> Checked:
     assert box.order is not None
     heeded = box.order.heeded & (rounds < LOWERING_ROUNDS)
     setting = setting._replace(box=box._replace(order=box.order._replace(heeded=heeded)))
-    descent = descend(white, setting.box, checked[:2], checked.active, limit, white.xp.inf)
+    box = _priced(setting, checked.resid, checked.tied, checked.rounds)
+    descent = descend(white, box, checked[:2], checked.active, limit, white.xp.inf)
     vertex = descent.vertex
     return _check(setting, vertex.basis, vertex.dual, checked.endless | descent.endless, rounds)
 
@@ -169,13 +202,19 @@ def _check(setting: Setting, basis: Array, dual: Array, endless: Array, rounds: 
     steady = xp.minimum(tilt, unit * xp.sqrt(total(unsure)) / basis.shape[-1])
     limits = rounding + steady * box.lengths, rounding + tilt * box.lengths
     coef, resid, tied = _ties(setting.frames, coef, resid, *limits)
+    if hard := setting.frames.hard:
+        tied |= hard.rows & (abs(resid) <= CONSTRAINT_ROUNDINGS * limits[0])
+    box = _priced(setting, resid, tied, rounds)
     dual = xp.where(tied, dual, xp.where(resid > 0, box.high, box.low))
     scale = xp.maximum(white.typical(resid), LEAST_SCALE)
     vertex = Vertex(basis, inverse, dual, untied_distance(white, resid, tied, scale))
     conditioned = largest(edges * pick(box.lengths, basis) ** 2) < MAX_CONDITION**2
     sound = full_rank & conditioned & xp.isfinite(tilt)
     prices = price(white, box, vertex)
-    active = full_rank & prices.unfinished & ~endless
+    unfinished = prices.unfinished
+    if hard:
+        unfinished |= _violated(hard, resid, tied).any(-1, keepdims=True)
+    active = full_rank & unfinished & ~endless
     if tol is not None:
         active &= ~proven_gap(white, resid, tol)[1]
     return Checked(vertex, prices, coef, resid, scale, tied, sound, active, endless, rounds)

@@ -146,7 +146,7 @@ def long_step(lp: Programme, box: Box, far: Array, descent: Descent) -> Descent:
     steepness = (prices.excess - prices.rounding) / prices.edges
     slot = xp.where(prices.lowering, 1, steepness).argmax(-1)[:, None]
     leaving = (xp.arange(vertex.basis.shape[-1]) == slot) & descent.active
-    change, flat = _needed_change(box, vertex, prices, slot)
+    change, flat = _needed_change(lp, box, vertex, prices, slot)
     # How fast each residual falls along the edge. Passing a row sends its dual to the far bound.
     fall = lp.fitted(apply(vertex.inverse, leaving * -xp.sign(change)))
     speed = abs(fall) * (abs(fall) > PARALLEL * pick(prices.edges, slot) * box.lengths)
@@ -177,12 +177,14 @@ def long_step(lp: Programme, box: Box, far: Array, descent: Descent) -> Descent:
     return Descent(vertex, prices, active, longest, descent.endless | endless)
 
 
-def _needed_change(box: Box, vertex: Vertex, prices: Prices, slot: Array) -> tuple[Array, Array]:
+def _needed_change(
+    lp: Programme, box: Box, vertex: Vertex, prices: Prices, slot: Array
+) -> tuple[Array, Array]:
     """In the leaving row's dual, and whether its edge is flat: then a hair past the bound."""
     xp, row = namespace(slot), pick(vertex.basis, slot)
     change, flat = pick(prices.change, slot), pick(prices.lowering, slot)
     down, up = (pick(bound, row) - pick(vertex.dual, row) for bound in (box.low, box.high))
-    hair = HAIR * (up - down)
+    hair = HAIR * pick(lp.w, row)
     return xp.where(flat, xp.where(2 * change > down + up, up + hair, down - hair), change), flat
 
 

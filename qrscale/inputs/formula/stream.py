@@ -25,6 +25,7 @@ from qrscale.inputs.formula.expressions import Columns
 from qrscale.inputs.formula.joining import joined
 from qrscale.inputs.formula.model import Model, ReadsOtherRows, learn_model
 from qrscale.inputs.formula.read import typed
+from qrscale.inputs.formula.smooths import has_curve
 from qrscale.inputs.formula.terms import Terms, parse
 from qrscale.inputs.formula.variables import conformed, numbered
 from qrscale.inputs.frames import arrow_to_pandas, by_name, column_names, select
@@ -105,6 +106,8 @@ def stream_formula(
     terms = parse(formula, available, [weights])
     if terms.absorbed:
         raise ReadsOtherRows("absorbed effects need all rows in memory; use stream=False")
+    if has_curve(terms.factors.values()):
+        raise ReadsOtherRows("s() needs all rows in memory; use stream=False")
     if lags := [variable.label for variable in terms.variables.values() if variable.lag]:
         raise ReadsOtherRows(f"{lags[0]} needs the rows in memory, in order; use stream=False")
     reader = Reader(terms, weights, weight_type)

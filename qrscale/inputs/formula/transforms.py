@@ -9,6 +9,7 @@ from formulaic.materializers.types import FactorValues
 from formulaic.transforms import basis_spline, cubic_spline
 
 from qrscale.inputs.formula.arithmetic import real
+from qrscale.inputs.formula.curves import curve, learn_curve
 from qrscale.inputs.sizes import lengths, units_of
 
 # One pass over a transform's argument: a function's results on each chunk, joined.
@@ -220,6 +221,7 @@ TRANSFORMS = {
     "scale": Transform(learn_scale, scaled),
     "center": Transform(lambda scan: learn_scale(scan, scale=False), scaled),
     "standardize": Transform(learn_standardize, scaled),
+    "s": Transform(learn_curve, curve),
     "poly": Transform(learn_poly, polynomials),
     "bs": Transform(learn_bs, b_splines),
     "cr": NATURAL,
