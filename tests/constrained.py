@@ -61,7 +61,16 @@ def generate(seed, rows, joint=None, shape=None):
     )
     limits = _constraints(rng, p, 0 if joint and rng.random() < 0.6 else choice(1, 2, 3))
     units = choice(1.0, 2.0 ** rng.integers(-40, 40, p), 10.0 ** rng.integers(-6, 6, p))
-    return Problem(X, y, w, tau, *limits, joint, choice(0, 0, 0, 0.1 * n**0.5), units)
+    return Problem(
+        X,
+        y,
+        w,
+        tau,
+        *limits,
+        joint,
+        choice(0, 0, 0, 0.1 * n**0.5) * choice(1, 1, 1, 100 * n),
+        units,
+    )
 
 
 def _column(rng, n):

@@ -174,3 +174,16 @@ def test_only_refitted_draws_give_errors(frame):
     with pytest.warns(UserWarning, match="the fit lies at 'b >= 0'"):
         summary = fit.summary(se="boot", seed=0)
     assert summary.se[1] == pytest.approx(qrscale.rq("y ~ a", frame).summary().se[1], rel=0.4)
+
+
+def test_a_drawn_row_on_the_plane_does_not_prove_a_joint_fit():
+    assert faults_of(generate(2016, 2000, "noncrossing"), backend="numpy") == []
+
+
+def test_great_penalties_still_weigh_against_each_other_under_constraints(frame):
+    X, limits = frame[["a", "b"]].to_numpy(), LinearConstraint([1, 1], 1, 1)
+    for call, y in (qrscale.fit, frame.y), (qrscale.fit_batch, [frame.y]):
+        design = X if call is qrscale.fit else X[None]
+        fit = call(design, y, penalty=[2e5, 1e5], constraints=limits)
+        assert fit.coef.ravel().tolist() == pytest.approx([0, 1], abs=1e-12)
+        assert fit.objective == pytest.approx(1e5 + abs(frame.y - frame.b).sum() / 2)

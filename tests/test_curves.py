@@ -95,3 +95,10 @@ def test_a_great_penalty_leaves_a_parabola():
 def test_bad_curves_are_named(formula, options, message):
     with pytest.raises(ValueError, match=message):
         qrscale.rq(formula, FRAME, **options)
+
+
+def test_a_great_penalty_is_proven_under_a_shape():
+    fit = qrscale.rq("y ~ s(x, penalty=1e15, shape='convex')", FRAME)
+    parabola = qrscale.rq("y ~ x + I(x**2)", FRAME, constraints="`I(x ** 2)` >= 0")
+    assert fit.exact
+    assert fit.objective == pytest.approx(parabola.objective, rel=1e-10)

@@ -41,6 +41,13 @@ class Options:
         """Whether each quantile is fitted alone, with any coefficients."""
         return self.joint is None and self.constraints is None
 
+    @property
+    def tied_columns(self) -> Any:
+        """An index of those whose coefficients cannot be set to 0 on their own."""
+        if self.joint:
+            return slice(None)
+        return slice(0) if self.constraints is None else self.constraints.matrix.any(axis=0)
+
     def with_columns(self, kept: Any) -> Options:
         """Where the other coefficients are 0."""
         if self.constraints is None:

@@ -89,6 +89,6 @@ def solve_designs(
         fill(answers := Answers(designs, tau, solver, options))
         return snapped(answers.solution, options)
     scales = lasso.column_scales(np.asarray(X).reshape(-1, designs.p))
-    fill(answers := Answers(Penalised(designs, scales, penalty), tau, solver, options))
+    fill(answers := Answers(Penalised(designs, scales, penalty, options), tau, solver, options))
     solution = snapped(answers.solution, options)
     return solution._replace(coef=lasso.with_true_zeros(solution.coef, scales, penalty))

@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from qrscale.backend.primitives import Array, gather_rows, namespace
+from qrscale.inputs.options import Options
 from qrscale.models import lasso
 
 type Rows = tuple[Array, Array, Array]  # X, y and w
@@ -92,8 +93,15 @@ class Ranges:
 class Penalised:
     """Other designs, each followed by the rows of a lasso penalty."""
 
-    def __init__(self, designs: Given, scales: np.ndarray, penalty: np.ndarray) -> None:
-        self.designs, self.scales, self.penalty = designs, scales, penalty[None]
+    def __init__(
+        self, designs: Given, scales: np.ndarray, penalty: np.ndarray, options: Options
+    ) -> None:
+        self.designs, self.scales, self.penalty, self.options = (
+            designs,
+            scales,
+            penalty[None],
+            options,
+        )
         self.rows = lasso.penalty_rows(scales, self.penalty)
         self.p, self.sizes = designs.p, designs.sizes + len(self.rows)
         self.weighted = designs.weighted + len(self.rows) * (designs.weighted > 0)
@@ -107,7 +115,7 @@ class Penalised:
         return self._followed(*self.designs.gather(groups, size - len(self.rows)))
 
     def _followed(self, X: Array, y: Array, w: np.ndarray) -> Rows:
-        weights = lasso.penalty_weights(self.scales, self.penalty, X, w)
+        weights = lasso.penalty_weights(self.scales, self.penalty, X, w, self.options)
         return (
             np.hstack([X, self.rows[None].repeat(len(X), 0)]),
             np.pad(y, [(0, 0), (0, len(self.rows))]),

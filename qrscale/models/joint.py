@@ -5,6 +5,8 @@ score of all. Once no row crosses a plane but those near it, that is the optimum
 row at which two planes cross becomes a constraint, and only planes so linked are solved together.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from qrscale.backend.blocks import long_sums
@@ -27,6 +29,11 @@ GROWTH = 1.1  # of the near rows in each round, so that the last resort is all o
 CLOSE = 1.0  # times the near rows: if no more have strayed, the next round is likely the last
 JOINING_PER_COLUMN = 4  # rows at which two planes cross most, or nearly do, in each round
 WHOLE_SHARE = 0.25  # of the rows: with so many near, a sample of the others spares too few
+
+
+class Held(NamedTuple):
+    sides: np.ndarray  # (n,) of a plane, that the far rows are taken to keep; 0 for the near ones
+    standing_in: np.ndarray  # (n,) the far rows that were drawn, with the weight of others too
 
 
 def solve_jointly(
@@ -90,8 +97,8 @@ class Planes:
             for run in self._runs(shared):
                 if settled[run].all():
                     continue
-                stacked, sides = self._stacked(run, coef[run], int(near[run].max()), shared)
-                whole, exact = not any(map(np.any, sides)), False
+                stacked, held = self._stacked(run, coef[run], int(near[run].max()), shared)
+                whole, exact = not any(own.sides.any() for own in held), False
                 if whole or close[run].all():
                     planes, exact, unique[run] = solve_stacked(stacked)
                     found = planes if exact else None
@@ -103,7 +110,7 @@ class Planes:
                 near[run] *= 2 if found is None else GROWTH
                 settled[run] = False
                 if found is not None:
-                    strays = list(map(self._strays, found, sides, strict=True))
+                    strays = list(map(self._strays, found, held, strict=True))
                     coef[run], changed[run], settled[run] = found, True, exact and not any(strays)
                     close[run] = max(strays) <= CLOSE * near[run].max()
 
@@ -137,34 +144,39 @@ class Planes:
         )
         return True
 
-    def _strays(self, coef: np.ndarray, sides: np.ndarray) -> int:
-        return len(self._beyond_rounding(sides * (self.X @ coef - self.y), abs(coef)))
+    def _strays(self, coef: np.ndarray, held: Held) -> int:
+        """A row that stands for others may not even touch the plane: its dual has their room."""
+        margin = held.sides * (self.y - self.X @ coef)
+        clear = self._beyond_rounding(margin * held.standing_in, abs(coef))
+        crossed = self._beyond_rounding(-margin * ~held.standing_in, abs(coef))
+        return len(crossed) + int(held.standing_in.sum()) - len(clear)
 
     def _stacked(
         self, run: np.ndarray, coef: np.ndarray, near: int, shared: bool
-    ) -> tuple[Stacked, list[np.ndarray]]:
-        """The problem of some planes, and the sides (n,) that it takes rows to keep, or 0."""
+    ) -> tuple[Stacked, list[Held]]:
+        """The problem of some planes, and what it assumes of each."""
         places = np.arange(coef.size).reshape(coef.shape)
         if shared:  # the intercepts come first
             places = np.column_stack(
                 [np.arange(len(run)), places[:1, 1:] - 1 + len(run) + 0 * places[:, 1:]]
             )
-        rows, sides, rhs, mean_row = [], [], *np.zeros((2, places.max() + 1))
+        rows, held, rhs, mean_row = [], [], *np.zeros((2, places.max() + 1))
         for t, plane, own in zip(run, coef, places, strict=True):
             w, tau, resid = self.weights[t], self.tau[t], self.y - self.X @ plane
             chance = self._chance(resid, plane, w, near)
-            (drawn,) = np.nonzero((self.uniform < chance) | (chance == 1))
+            far, taken = chance < 1, (self.uniform < chance) | (chance == 1)
+            (drawn,) = taken.nonzero()
             stands_for, slopes = w[drawn] / chance[drawn], tau - (resid < 0)
             # The drawn rows are solved as for a median, so the rest of their tau is held too.
-            held = w * slopes
-            held[drawn] += stands_for * (tau - 0.5 - slopes[drawn])
-            rhs[own] -= long_sums([held[None, None]], self.Z[None])[0].ravel()
+            duals = w * slopes
+            duals[drawn] += stands_for * (tau - 0.5 - slopes[drawn])
+            rhs[own] -= long_sums([duals[None, None]], self.Z[None])[0].ravel()
             mean_row[own] += self.mean_row
             rows.append(Entries(own, self.X[drawn], self.Z[drawn], self.y[drawn], stands_for))
-            sides.append(np.where(resid < 0, -1, 1).astype(np.int8) * (chance < 1))
+            held.append(Held(np.where(resid < 0, -1, 1).astype(np.int8) * far, taken & far))
         limits = [*self._crossing_rows(run, places), *self._limit_rows(places)]
         total = sum(self.weights[t].sum() for t in run)
-        return Stacked(rows, limits, places, self.whitener, coef, rhs, total, mean_row), sides
+        return Stacked(rows, limits, places, self.whitener, coef, rhs, total, mean_row), held
 
     def _chance(self, resid: np.ndarray, plane: np.ndarray, w: np.ndarray, near: int) -> np.ndarray:
         """1 for the rows on the plane and so many near it, and then in inverse to distance."""

@@ -5,6 +5,7 @@ lazy from scipy import sparse
 
 from qrscale.backend.primitives import EPS, Array
 from qrscale.design.whitening import MAGNITUDE_LIMIT
+from qrscale.inputs.options import ON_HOST, Options
 from qrscale.inputs.sparsity import is_sparse, largest_entries, on_host
 
 ZERO_ROUNDINGS = 16
@@ -37,14 +38,18 @@ def with_penalty_rows(X: Array, w: np.ndarray, scales: np.ndarray, penalty: np.n
     return sparse.vstack([X, rows, -rows], "csr").sorted_indices()
 
 
-def penalty_weights(scales: np.ndarray, penalty: np.ndarray, X: Array, w: Array) -> np.ndarray:
+def penalty_weights(
+    scales: np.ndarray, penalty: np.ndarray, X: Array, w: Array, options: Options = ON_HOST
+) -> np.ndarray:
     """Their weights (R, 2q) beside the rows X (n, p) and w (n,), or (B, 2q) beside a stack.
 
     A penalty above the sum of w |x| holds its coefficient at 0 whatever the data. More would
-    change nothing, but its rounding would drown the other rows.
+    change nothing, but its rounding would drown the other rows. That fails for a coefficient that
+    is tied to others.
     """
     X, w = on_host(X), np.asarray(w)
     enough = 2 * (w[..., None, :] @ abs(X))[..., 0, :] / scales + w.max(-1, keepdims=True)
+    enough[..., options.tied_columns] = np.inf
     return np.tile(np.minimum(penalty / scales, enough)[:, penalty.any(0)], 2)
 
 

@@ -25,6 +25,8 @@ lazy from qrscale.models.joint import solve_jointly
 lazy from qrscale.models.layouts import Layout
 lazy from qrscale.models.sparse import solve_layout
 
+AMPLE = 100  # times a column's greatest score: constraints seldom pass on more from other columns
+
 
 def solve_sample(
     sample: Sample | Stream, tau: np.ndarray, options: Options, penalty: np.ndarray | None = None
@@ -127,7 +129,28 @@ def solve_design(
     w = None if weights is None else weights[None]
     if penalty is None or not penalty.any():
         return _solve_rows(X, y, w, members, solver, options, X.shape[0])
-    X, penalty, (n, p) = on_host(X), np.atleast_2d(penalty), X.shape
+    X, penalty = on_host(X), np.atleast_2d(penalty)
+    if not options.is_free:
+        # If a lower penalty holds a coefficient at 0, so does this, whose rounding drowns the rows.
+        ample = AMPLE * (abs(X).sum(0) if weights is None else weights @ abs(X))
+        if (lowered := (penalty > ample) & (ample > 0)).any():
+            lower = np.where(lowered, ample, penalty)
+            solution = _solve_lasso(X, y, weights, members, solver, options, lower)
+            if not ((solution.coef != 0) & of_members(lowered, members.variant)).any():
+                return solution
+    return _solve_lasso(X, y, weights, members, solver, options, penalty)
+
+
+def _solve_lasso(
+    X: Array,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    members: Members,
+    solver: Solver | None,
+    options: Options,
+    penalty: np.ndarray,
+) -> Solution:
+    n, p = X.shape
     every = np.ones(n) if weights is None else weights
     if is_wide(n, penalty, options):
         if is_sparse(X) and n * p <= SMALL_DESIGN:
@@ -137,7 +160,7 @@ def solve_design(
             return solve_wide(X, y, every, penalty, members, solver)
     with np.errstate(all="ignore"):  # the table will name what is wrong with X
         scales = lasso.column_scales(X)
-        row_weights = lasso.penalty_weights(scales, penalty, X, every)
+        row_weights = lasso.penalty_weights(scales, penalty, X, every, options)
         X = lasso.with_penalty_rows(X, every, scales, penalty)
     w = np.hstack([np.broadcast_to(every, (len(penalty), n)), row_weights])
     y = np.pad(y, [(0, 0), (0, X.shape[0] - n)])
