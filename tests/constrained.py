@@ -123,7 +123,7 @@ def least_loss(problem, w=None):
         A_eq=sparse.vstack(rows).T,
         b_eq=np.zeros(k * p),
         bounds=np.column_stack([np.concatenate(low), np.concatenate(high)]),
-        method="highs-ipm" if n > 1000 else "highs",
+        method="highs-ipm" if n > 3000 else "highs",
     )
     return -found.fun
 
