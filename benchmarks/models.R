@@ -25,6 +25,19 @@ jobs <- list(
       rq.fit.lasso(X[fold != out, ], y[fold != out], tau, 2 * penalty)$coefficients
     }))
   },
+  # Each row's limit is the last column. It finds the objective.
+  crq = function() sapply(tau, function(level) {
+    limit <- X[, p]
+    fit <- suppressWarnings(crq.fit.pow(X[, -p], y, limit, level, left = FALSE))
+    residuals <- y - pmin(X[, -p] %*% fit$coefficients, limit)
+    sum(residuals * (level - (residuals < 0)))
+  }),
+  # The columns are weighted already, as in one draw of a bootstrap.
+  grid = function() suppressWarnings(rq.fit.pfnb(X, y, tau))$coefficients,
+  # The last column is endogenous. Each value of its coefficient takes a fit.
+  inverse = function() sapply(tau, function(level) sapply(read("values"), function(value) {
+    suppressWarnings(rq.fit.pfn(X[, -p], y - value * X[, p], level))$coefficients
+  })),
   # Each column is one sample's x, and `responses` has its y. The smoothness is Schwarz's choice.
   rqss = function() {
     responses <- matrix(read("responses"), length(y), byrow = TRUE)

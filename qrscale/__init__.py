@@ -3,7 +3,7 @@
 from qrscale import forks  # noqa: F401
 
 # So that the command's help needs neither NumPy nor JAX.
-lazy from qrscale.api import fit, fit_batch, lasso_path, rolling, rq
+lazy from qrscale.api import decompose, fit, fit_batch, iv, lasso_path, rolling, rq
 lazy from qrscale.expectiles import expectile
 lazy from qrscale.migration import load
 lazy from qrscale.quantile_process import process
@@ -17,9 +17,11 @@ __version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Fit",
+    "decompose",
     "expectile",
     "fit",
     "fit_batch",
+    "iv",
     "lasso_path",
     "load",
     "process",

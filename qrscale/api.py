@@ -13,6 +13,7 @@ from qrscale.backend.hosts import together
 from qrscale.fitting import Asked, constrained, fit_groups, fit_sample
 from qrscale.inputs import array_stream, arrays
 from qrscale.inputs.frames import as_table
+from qrscale.inputs.limits import named_limits
 from qrscale.inputs.options import require_choice
 from qrscale.inputs.penalties import check_choices, read_penalties, read_penalty
 from qrscale.inputs.sample import Sample, Stream
@@ -29,10 +30,15 @@ from qrscale.results.batch import Groups, LassoPath, Stack
 from qrscale.results.fit import Fit, Result
 lazy from qrscale.inputs import files, parquet
 lazy from qrscale.inputs.factors import Factor, read_absorb
+lazy from qrscale.inputs.formula.instruments import read_instrumented, split_at_bracket
 lazy from qrscale.inputs.formula.model import ReadsOtherRows
 lazy from qrscale.inputs.formula.read import read_formula
 lazy from qrscale.inputs.formula.stream import is_best_streamed, stream_formula
 lazy from qrscale.models.paths import default_path
+lazy from qrscale.results.checks import refuse_unused
+lazy from qrscale.results.counterfactuals import decomposition, read_levels
+lazy from qrscale.results.estimates import Estimates
+lazy from qrscale.results.instrumented import InstrumentedFit, fit_instrumented
 lazy from qrscale.results.rolling import Rolling
 
 
@@ -49,6 +55,7 @@ def fit(
     folds: Any = None,
     constraints: Any = None,
     joint: str | None = None,
+    censored: Any = None,
     method: str = "auto",
     backend: str = "auto",
     preprocess: bool = True,
@@ -73,6 +80,7 @@ def fit(
         folds: for "cv": their number, "forward" in the rows' order, or labels that stay together.
         constraints: text such as "a >= 0, a + b = 1", or SciPy's Bounds or LinearConstraint.
         joint: "noncrossing" keeps the quantiles in order; "composite" shares their slopes.
+        censored: (lower, upper) at which the response was cut off: each None, a number or a column.
         method: "auto", "ipm", "smoothing", "simplex" or "irls".
         backend: "auto", "numpy" or "jax".
         preprocess: False runs the method on every row.
@@ -89,7 +97,8 @@ def fit(
         )
         levels = arrays.read_tau(tau)
         check_choices(penalty, penalty_type, folds)
-        asked = Asked(penalty, penalty_type, folds, constraints)
+        asked = Asked(penalty, penalty_type, folds, constraints, censored)
+        _check_censored(censored, penalty=penalty, constraints=constraints, joint=joint, tol=tol)
         if _streams(
             stream,
             distributed,
@@ -97,6 +106,7 @@ def fit(
             penalty=penalty,
             absorb=absorb,
             joint=joint,
+            censored=censored,
         ):
             sample: Sample | Stream = array_stream.stream_arrays(
                 X, y, weights, weight_type, distributed, progress
@@ -124,6 +134,7 @@ def rq(
     folds: Any = None,
     constraints: Any = None,
     joint: str | None = None,
+    censored: Any = None,
     method: str = "auto",
     backend: str = "auto",
     preprocess: bool = True,
@@ -144,14 +155,16 @@ def rq(
 
     The other arguments are those of `fit`.
     """
-    if not isinstance(formula, str):
-        raise TypeError(f"formula must be a string such as 'y ~ x'; got {type(formula).__name__}")
+    _check_formula(formula)
     with together(distributed):
         options = arrays.read_options((weights,), method, backend, preprocess, tol, progress, joint)
         levels = arrays.read_tau(tau)
         check_choices(penalty, penalty_type, folds)
-        asked = Asked(penalty, penalty_type, folds, constraints)
-        data = Path(data) if isinstance(data, str | os.PathLike) else as_table(data, "data")
+        asked = Asked(penalty, penalty_type, folds, constraints, censored)
+        _check_censored(
+            censored, penalty=penalty, constraints=constraints, joint=joint, tol=tol, by=by
+        )
+        data = _table_or_path(data)
         named = isinstance(weights, str | None)  # a stream takes its weights from a column
         streamed = _streams(
             stream,
@@ -160,6 +173,7 @@ def rq(
             penalty=penalty,
             by=by,
             joint=joint,
+            censored=censored,
         )
         found: tuple[Sample | Stream, Source] | None = None
         if streamed:
@@ -170,17 +184,78 @@ def rq(
                 if stream or distributed:  # else streaming was only our choice
                     raise
         result: Fit | Groups
+        columns = [weights, *asked.columns, *(by if isinstance(by, list) else [by])]
         if by is None:
+            table = None if found else _loaded(data, formula, columns)
             found = found or read_formula(
-                formula, _loaded(data, formula, [weights, folds]), weights, weight_type
+                formula, table, weights, weight_type, reserved=asked.columns
             )
             result = fit_sample(*found, levels, asked, options)
         else:
-            table = _loaded(
-                data, formula, [weights, folds, *(by if isinstance(by, list) else [by])]
-            )
+            table = _loaded(data, formula, columns)
             result = fit_groups(formula, table, weights, weight_type, by, levels, asked, options)
     return _announced(result)
+
+
+def iv(
+    formula: str,
+    data: Any,
+    tau: Any = 0.5,
+    weights: Any = None,
+    *,
+    weight_type: str = "sampling",
+    method: str = "auto",
+    backend: str = "auto",
+) -> InstrumentedFit:
+    """Fit a formula such as "y ~ x + [d ~ z]", in which z is an instrument for d.
+
+    It may have one or two endogenous columns. The other arguments are those of `rq`.
+    """
+    _check_formula(formula)
+    options, levels = arrays.read_options((weights,), method, backend), arrays.read_tau(tau)
+    model, reduced = split_at_bracket(formula)
+    table = _loaded(_table_or_path(data), f"{model} + {reduced.partition('~')[2]}", [weights])
+    given = read_instrumented(formula, table, weights, weight_type)
+    return _announced(fit_instrumented(given, levels, options))
+
+
+def decompose(
+    formula: str,
+    data: Any,
+    by: Any,
+    tau: Any = None,
+    weights: Any = None,
+    *,
+    reference: Any = None,
+    grid: Any = None,
+    draws: int = 200,
+    cluster: Any = None,
+    seed: Any = None,
+    level: float = 0.95,
+    weight_type: str = "sampling",
+    backend: str = "auto",
+    progress: bool | None = None,
+) -> Estimates:
+    """Split the gap between two groups' quantiles into composition and structure.
+
+    Args:
+        by: what tells the groups apart. The gap is the later in sorted order, less the earlier.
+        tau: the unconditional quantiles to report; by default the deciles.
+        reference: the group whose coefficients value the composition; by default the earlier.
+        grid: the quantiles that each group is fitted at; by default 0.01, 0.02, ..., 0.99.
+        draws: of one bootstrap for both groups; 0 gives no errors.
+        cluster: a column name or labels. A cluster has one weight in both groups.
+
+    The other arguments are those of `rq`.
+    """
+    _check_formula(formula)
+    grid = arrays.read_tau(np.arange(1, 100) / 100 if grid is None else grid)
+    levels = read_levels(tau, grid, level)
+    table = _loaded(_table_or_path(data), formula, [weights, by, cluster])
+    options = arrays.read_options((), "auto", backend, True, None, progress)
+    asked = Asked(None, "lasso", None, None)
+    groups = _announced(fit_groups(formula, table, weights, weight_type, by, grid, asked, options))
+    return decomposition(groups, levels, reference, draws, cluster, seed, level)
 
 
 def fit_batch(
@@ -308,6 +383,20 @@ def lasso_path(
     return _announced(
         LassoPath(solution, levels[()], sample, source, options, path, range(m), given)
     )
+
+
+def _check_formula(formula: Any) -> None:
+    if not isinstance(formula, str):
+        raise TypeError(f"formula must be a string such as 'y ~ x'; got {type(formula).__name__}")
+
+
+def _check_censored(censored: Any, **others: Any) -> None:
+    if named_limits(censored):
+        refuse_unused("with censored", **others)
+
+
+def _table_or_path(data: Any) -> Any:
+    return Path(data) if isinstance(data, str | os.PathLike) else as_table(data, "data")
 
 
 def _streams(stream: Any, distributed: Any, is_best: Callable[[], bool], **in_memory: Any) -> bool:

@@ -96,6 +96,9 @@ def test_a_slack_constraint_changes_nothing(frame):
         ("a - a >= 1", "cannot all hold"),
         ("d >= 0", "constraints names 'd'"),
         ("a * b >= 0", "must be linear"),
+        ("a, b >= 0", "must each be linear.*got 'a'"),
+        ("", "is empty"),
+        ("abs(a) <= 1", "names 'abs\\(a\\)'"),
         ("a > 0", "with >=, <= or ="),
         (Bounds([0, 0]), "must cover 4 coefficients"),
         (Bounds(np.nan), "NaN|limits"),
@@ -187,3 +190,10 @@ def test_great_penalties_still_weigh_against_each_other_under_constraints(frame)
         fit = call(design, y, penalty=[2e5, 1e5], constraints=limits)
         assert fit.coef.ravel().tolist() == pytest.approx([0, 1], abs=1e-12)
         assert fit.objective == pytest.approx(1e5 + abs(frame.y - frame.b).sum() / 2)
+
+
+@pytest.mark.parametrize("joint", JOINT)
+def test_a_column_that_only_a_constraint_has_leaves_a_joint_fit_proven(joint):
+    problem = smooth(5, 60, joint, k=3)
+    limits = {"R": np.array([[0, 1.0, 0, 1]]), "lower": np.array([-np.inf]), "upper": np.zeros(1)}
+    assert faults_of(problem._replace(X=problem.X * [1, 1, 1, 0], **limits)) == []

@@ -87,6 +87,8 @@ def test_a_great_penalty_leaves_a_parabola():
         ("y ~ s(x, shape='up')", {}, "shape must be"),
         ("y ~ s(x, shape='convex concave')", {}, "shape must be"),
         ("y ~ s(x, knots=1000)", {}, "knots must be"),
+        ("y ~ s(x) - 1", {}, "keep its intercept"),
+        ("y ~ s(x, k=5)", {}, "s takes shape"),
         ("y ~ s(g)", {}, "three different"),
         ("y ~ s(x):g", {}, "a term of its own"),
         ("y ~ s(x)", {"stream": True}, "s\\(\\)"),

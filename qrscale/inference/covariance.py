@@ -41,7 +41,9 @@ class Covariance:
         """The covariance of the (q, p) contrasts, taken at every quantile."""
         missing = (contrasts != 0) @ np.isnan(self.factor[..., :1])
         factor = np.where(missing, np.nan, contrasts @ np.nan_to_num(self.factor))
-        return replace(self, factor=factor)
+        each = np.broadcast_to(self.density_df, self.factor.shape[:2])[:, None]
+        density_df = np.where(contrasts != 0, each, np.inf).min(axis=2)
+        return replace(self, factor=factor, density_df=density_df)
 
     def roots(self) -> np.ndarray:
         """(k, p, m): a root of each quantile's own covariance."""
@@ -63,6 +65,16 @@ class Covariance:
             root = root_of(unit @ unit.T * self.coupling)
             largest[j] = np.quantile(abs(root @ normals[: root.shape[1]]).max(axis=0), level)
         return largest
+
+
+def of_draws(draws: np.ndarray, n_clusters: int | None) -> Covariance:
+    """Of those (draws, k, p) that are not NaN."""
+    valid = ~np.isnan(draws)
+    count = np.where(valid.sum(axis=0) > 1, valid.sum(axis=0), np.nan)
+    centred = draws - np.nansum(draws, axis=0) / count
+    factor = np.moveaxis(np.where(valid, centred, 0) / np.sqrt(count - 1), 0, -1)
+    replicates = min(int(np.nanmin(count, initial=len(draws))), n_clusters or len(draws))
+    return Covariance(factor, np.ones((len(factor), len(factor))), replicates)
 
 
 def root_of(matrix: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Sandwich covariances H⁻¹ J H⁻¹, for independent rows and for clusters."""
+"""Sandwich covariances H⁻¹ J H⁻¹, for independent rows, clusters and series."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,10 @@ from qrscale.inference import hessians
 from qrscale.inference.clusters import Clusters
 from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import bandwidth, halved_to_fit
+from qrscale.inference.duals import duals, leanings
 from qrscale.inference.misfit import misfit
 from qrscale.inference.rows import Part, Rows
+from qrscale.inference.scores import meat_of
 
 SINGULAR = 1e-12  # least eigenvalue over the greatest; in whitened columns that is rounding
 # A density from m rows gives a variance m / (1 + kurtosis / 3) degrees of freedom, where that is
@@ -26,9 +28,11 @@ class Sandwich(NamedTuple):
     heaped: np.ndarray  # (k,) the response has no density at this quantile
 
 
-def sandwich(rows: Rows, se: str | None, rule: str, clusters: Clusters | None) -> Sandwich:
+def sandwich(
+    rows: Rows, se: str | None, rule: str, clusters: Clusters | None, lags: int | None = None
+) -> Sandwich:
     """`se` is "iid", "nid", "ker" or None for the default."""
-    if clusters is None and (se, rule) in rows.sandwiches:
+    if clusters is None and lags is None and (se, rule) in rows.sandwiches:
         return rows.sandwiches[se, rule]
     h = bandwidth(rows.tau, rows.n, rule)
     if se is None:
@@ -37,7 +41,9 @@ def sandwich(rows: Rows, se: str | None, rule: str, clusters: Clusters | None) -
         kernel = hessians.gaussian if clusters is None else hessians.uniform
         hessian = {"iid": hessians.pooled, "nid": hessians.local, "ker": kernel}[se](rows, h)
         heaped = hessians.heaped_quantiles(rows)
-    if clusters is None:
+    if lags is not None:
+        (meat, count), coupling = serial_meat(rows, lags), np.ones((len(h), len(h)))
+    elif clusters is None:
         count, meat = None, rows.meat_root[..., None, :, :]
         coupling = weighted_bridge(rows) if se is None and rows.sampled else bridge(rows.tau)
         if se is None:
@@ -53,6 +59,19 @@ def sandwich(rows: Rows, se: str | None, rule: str, clusters: Clusters | None) -
     density_df = np.maximum(window / (1 + KURTOSIS_SHARE * kurtosis), LEAST_DF)
     factor = rows.basis[..., None, :, :] @ inverse(hessian) @ meat
     return Sandwich(Covariance(factor, coupling, count, density_df), heaped)
+
+
+def serial_meat(rows: Rows, lags: int) -> tuple[np.ndarray, int | None]:
+    """(k, p, m), and how many independent blocks it is worth."""
+    tilt = duals(rows) @ rows.basis.T
+
+    def scores(some: slice) -> np.ndarray:
+        part = rows.whole.take(some)
+        psi = rows.tau[:, None] - 0.5 + leanings(part, rows.coef, rows.zero, tilt) / 2
+        return (psi[:, None] * part.whitened(rows.basis)).reshape(rows.coef.size, -1).T
+
+    root, replicates = meat_of(rows, scores, rows.coef.size, None, lags)
+    return root.reshape(*rows.coef.shape, -1), replicates
 
 
 def inverse(hessian: np.ndarray) -> np.ndarray:

@@ -84,6 +84,8 @@ def _rows(given: Any, names: tuple[str, ...]) -> Iterator[Row]:
         expected = "linear, with >=, <= or =, as in 'a >= 0, a + b = 1'"
         relations = parse_relations(given, names, "constraints", expected)
         for entries, value, sign, text in zip(*relations, strict=True):
+            if not sign:
+                raise ValueError(f"constraints must each be {expected}; got {text!r}")
             yield Row(
                 entries, -np.inf if "<" in sign else value, np.inf if ">" in sign else value, text
             )

@@ -44,7 +44,10 @@ def solve_jointly(
     columns = np.arange(rows.shape[1])
     if shared:
         if not (constant := constant_columns(rows.X[:fitted])).any():
-            raise ValueError("joint='composite' needs an intercept: a constant column of X")
+            raise ValueError(
+                "joint='composite' needs an intercept: a constant column of X. Write any absorbed "
+                "effects as terms, as in C(firm)"
+            )
         columns = np.argsort(columns != constant.argmax(), kind="stable")
     apart = solve_rows(rows, members.take(order), solver, None, options.preprocess)
     w = np.ones((1, rows.shape[0])) if rows.w is None else rows.w

@@ -21,7 +21,7 @@ from qrscale.results.bootstrap import (
     requested,
     require_request,
 )
-from qrscale.results.summary import Interval
+from qrscale.results.statistics import Interval
 
 HELD_COPIES = 3  # of all the draws: each member's two arrays, and their stack
 

@@ -19,8 +19,9 @@ from qrscale.inputs.sparsity import is_sparse
 from qrscale.results.batch import Batch
 from qrscale.results.checks import announce, require_free, rows_of, ways_of
 from qrscale.results.fit import Fit
+from qrscale.results.statistics import Interval, Statistics
 from qrscale.results.stored import Stored
-from qrscale.results.summary import Interval, Statistics, Summary, summarize_quietly
+from qrscale.results.summary import Summary, summarize_quietly
 
 ROWS_PRINTED = 60
 SHARED_NUMBERS = 2**21  # of the members' designs, that are copied to be worked on together
@@ -44,7 +45,7 @@ def summarize_batch(batch: Batch, se: str | None, **options: Any) -> BatchSummar
     require_choice("bandwidth", rule, BANDWIDTHS)
     if se != "boot":
         require_free(batch, f"se={se!r}")
-    clustered = options.get("cluster") is not None
+    clustered = any(options.get(name) is not None for name in ("cluster", "lags"))
 
     def summarize(share: list[Member], **options: Any) -> list[Callable[[], Summary]]:
         prepare_sandwiches([own.rows for own in share if own.is_short], se, rule, clustered)

@@ -10,7 +10,7 @@ import numpy as np
 
 from qrscale.backend.memory import require_memory
 from qrscale.inference.clusters import Clusters
-from qrscale.inference.covariance import Covariance
+from qrscale.inference.covariance import Covariance, of_draws
 from qrscale.inference.estimate import Estimate
 from qrscale.inference.hessians import heaped_quantiles
 from qrscale.inference.resamples import Resamples, settled_seed
@@ -24,11 +24,13 @@ from qrscale.inputs.sizes import lengths
 from qrscale.inputs.sparsity import is_sparse, on_host
 from qrscale.models.dummies import as_best_solved
 from qrscale.results import checks
+from qrscale.results.censored import CensoredFit
 from qrscale.results.checks import at
 from qrscale.results.fit import Fit
 from qrscale.results.sandwiches import short_panel_caveats
+from qrscale.results.statistics import Interval, critical
 from qrscale.results.stored import Stored
-from qrscale.results.summary import Interval, Summary, as_coef, critical
+from qrscale.results.summary import Summary, as_coef
 lazy from qrscale.inference.mcmb import mcmb_draws
 lazy from qrscale.inference.onestep import onestep_draws
 lazy from qrscale.inference.resampling import resample
@@ -143,12 +145,7 @@ class Bootstrap(Stored):
 
     @cached_property
     def _covariance(self) -> Covariance:
-        valid = ~np.isnan(self.deviations)
-        count = np.where(valid.sum(axis=0) > 1, valid.sum(axis=0), np.nan)
-        centred = self.deviations - np.nansum(self.deviations, axis=0) / count
-        factor = np.moveaxis(np.where(valid, centred, 0) / np.sqrt(count - 1), 0, -1)
-        replicates = min(int(np.nanmin(count, initial=self.draws)), self.n_clusters or self.draws)
-        return Covariance(factor, np.ones((len(factor), len(factor))), replicates)
+        return of_draws(self.deviations, self.n_clusters)
 
 
 def bootstrap(fit: Fit, draws: int = 200, **options: Any) -> Bootstrap:
@@ -166,9 +163,21 @@ def require_request(draws: Any, scheme: Any, seed: Any) -> None:
 
 
 def bootstrap_quietly(
-    fit: Fit, draws: int = 200, *, scheme: str = "weighted", cluster: Any = None, seed: Any = None
+    fit: Fit,
+    draws: int = 200,
+    *,
+    scheme: str = "weighted",
+    cluster: Any = None,
+    block: Any = None,
+    seed: Any = None,
 ) -> Bootstrap:
     """`bootstrap`, which leaves it to the caller to warn of the notes."""
+    if block is not None:
+        checks.require_series(fit, "block", block, 1, cluster)
+        require_choice("scheme, with blocks,", scheme, (*WITH_ROW_WEIGHTS, "pwy"))
+        cluster = np.zeros(fit.source.n_rows, int)
+        rows = fit.source.fitted_rows(np.arange(len(cluster)))
+        cluster[rows] = np.arange(len(rows)) * (len(rows) // block) // len(rows)
     return finished(requested(fit, None, draws, scheme, cluster, seed))
 
 
@@ -198,6 +207,9 @@ def requested(
     require_memory(size, f"a bootstrap of {draws:,} draws")
     if scheme not in REFITTED:
         checks.require_free(fit, f"scheme {scheme!r}")
+        checks.require_plain(fit, f"scheme {scheme!r}")
+    if not isinstance(fit, CensoredFit):
+        checks.require_plain(fit, "the bootstrap")
     if fit.sample.factors:
         require_choice("scheme, with absorbed effects,", scheme, REFITTED)
     if len(ways := checks.ways_of(fit, cluster)) > 1:
@@ -212,7 +224,11 @@ def requested(
 def finished(request: Request, coef: np.ndarray | None = None) -> Bootstrap:
     """From its draws (draws, k, rank), which are found now unless they are given."""
     (fit, rows, draws, scheme, clusters, seed), codes = request, request.codes
-    if coef is None:
+    if isinstance(fit, CensoredFit):
+        coef = np.full((draws, *rows.coef.shape), np.nan)
+        for t, own in fit.uncensored_estimates():
+            coef[:, [t]] = draw(own, Rows(own), draws, scheme, codes, seed)
+    elif coef is None:
         estimate = fit.estimate if fit.sample.factors else rows.estimate
         coef = draw(estimate, rows, draws, scheme, codes, seed)
     if (constraints := fit.options.with_columns(fit.kept).constraints) is not None:
@@ -296,7 +312,7 @@ def quantiles(values: np.ndarray, levels: list[float]) -> np.ndarray:
 
 
 def draw_caveats(rows: Rows, deviations: np.ndarray, support: Support, free: bool) -> Iterator[str]:
-    if (failed := failures(deviations)).any():
+    if (failed := failures(deviations) * ~np.isnan(rows.coef[:, 0])).any():
         yield (
             f"up to {failed.max():,} of {len(deviations):,} resamples were singular or unbounded "
             f"{at(rows.tau, failed > 0)}, and are left out where they are NaN; too few rows or "

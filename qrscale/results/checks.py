@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,25 @@ def require_free(fit: Result, what: str) -> None:
             f"{what} does not hold under constraints or for a joint fit; "
             "use se='boot', with the scheme 'weighted' or 'xy'"
         )
+
+
+def require_plain(fit: Result, what: str) -> None:
+    if not fit.is_plain:
+        raise ValueError(f"{what} does not hold for {fit.title.lower()}")
+
+
+def require_series(fit: Fit, name: str, value: Any, least: int, cluster: Any) -> None:
+    """For an option that takes the rows as one series in time."""
+    most = fit.n_rows // 2
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise ValueError(
+            f"{name} must be a whole number from {least} to {most}, half the rows; got {value!r}"
+        )
+    refuse_unused(f"with {name}", cluster=cluster)
+    if fit.sample.factors:
+        raise ValueError(f"{name} is for one series; with absorbed effects, use cluster")
+    if fit.sample.weights is not None and fit.sample.weight_type == "frequency":
+        raise ValueError(f"{name} takes each row as one period, so not with frequency weights")
 
 
 def rows_of(fit: Fit, dense: bool = False) -> Rows:

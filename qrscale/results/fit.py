@@ -22,12 +22,17 @@ from qrscale.results.dependence import Dependence, breaks, dependence_of, determ
 from qrscale.results.stored import Stored
 from qrscale.results.top_coding import top_coding_caveats
 lazy from qrscale.fitting import solved
+lazy from qrscale.inference.moments import Moments
 lazy from qrscale.inference.panel import Panel
 lazy from qrscale.results.bootstrap import Bootstrap, bootstrap
+lazy from qrscale.results.counterfactuals import counterfactual
 lazy from qrscale.results.distribution import Distribution
+lazy from qrscale.results.effects import contrast, marginal_effects
+lazy from qrscale.results.estimates import Estimates
 lazy from qrscale.results.hypotheses import FTest, test_equal_slopes, test_nested, test_restriction
 lazy from qrscale.results.plots import plot_coefficients, plot_lines
-lazy from qrscale.results.summary import Interval, Summary, predict_interval, pseudo_r1, summarize
+lazy from qrscale.results.statistics import Interval
+lazy from qrscale.results.summary import Summary, predict_interval, pseudo_r1, summarize
 
 BROOM = {
     "estimate": "coef",
@@ -45,12 +50,23 @@ def rearranged(predictions: np.ndarray, tau: np.ndarray) -> np.ndarray:
     return np.sort(predictions[..., distinct], axis=-1)[..., back]
 
 
-def absorbed_facts(sample: Sample | Stream) -> list[str]:
+def tidy(
+    names: tuple[str, ...], tau: np.ndarray, shape: tuple[int, ...], columns: dict[str, np.ndarray]
+) -> pd.DataFrame:
+    """A row for each entry of arrays (..., k, terms)."""
+    terms = np.broadcast_to(np.array(names, dtype=object), shape)
+    columns = {"term": terms, "tau": np.broadcast_to(tau.reshape(-1, 1), shape), **columns}
+    return pd.DataFrame({name: values.flatten() for name, values in columns.items()})
+
+
+def sample_facts(sample: Sample | Stream) -> list[str]:
     """For a heading."""
-    return [
+    absorbed = (
         f"absorbed {' and '.join(factor.names)} ({counted(len(factor.levels), 'level')})"
         for factor in sample.factors
-    ]
+    )
+    weights = [f"{sample.weight_type} weights"] * sample.weighted
+    return [counted(sample.n_rows, "row"), *weights, *absorbed]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +79,9 @@ class Result(Stored):
     source: Source
     options: Options
     penalty: np.ndarray | None  # (p,), or shaped as `coef` where it was chosen
+
+    title = "Quantile regression"
+    is_plain = True  # it minimises a check loss, which is convex
 
     @property
     def coef(self) -> np.ndarray:
@@ -133,15 +152,14 @@ class Result(Stored):
 
     def tidy(self, **columns: np.ndarray) -> pd.DataFrame:
         """A frame with one row for each entry of arrays that are shaped as `coef`."""
-        shape = self.solution.coef.shape
-        terms = np.broadcast_to(np.array(self.names, dtype=object), shape)
-        tau = np.broadcast_to(self.tau.reshape(-1, 1), shape)
-        columns = {"term": terms, "tau": tau, **columns}
-        return pd.DataFrame({name: values.flatten() for name, values in columns.items()})
+        return tidy(self.names, self.tau, self.solution.coef.shape, columns)
 
     def tidy_inference(self, summary: Any) -> pd.DataFrame:
         """`tidy` of a summary's arrays, under the names that R's broom gives them."""
         return self.tidy(**{column: getattr(summary, name) for column, name in BROOM.items()})
+
+    def titled(self, title: str | None = None) -> str:
+        return (title or self.title) + (f": {self.formula}" if self.formula else "")
 
     def require_unchanged(self) -> None:
         if changed := self.source.changed_arrays(self.sample):
@@ -153,7 +171,10 @@ class Result(Stored):
             gaps = listing(list(self.source.gaps.items()), lambda gap: "{} ({:,})".format(*gap))
             where = f" in {gaps}" if gaps else ""
             yield f"dropped {counted(self.n_dropped, 'row')} with missing values{where}"
-        yield from top_coding_caveats(self.sample)
+        yield from self._response_caveats()
+
+    def _response_caveats(self) -> Iterator[str]:
+        return top_coding_caveats(self.sample)
 
     def _state(self) -> dict[str, Any]:
         source = self.source
@@ -227,14 +248,9 @@ class Result(Stored):
         return values if self.tau.ndim else values.squeeze(axis)[()]
 
     def _heading(self, title: str) -> list[str]:
-        facts = [
-            counted(self.sample.n_rows, "row"),
-            counted(len(self.names), "coefficient"),
-            counted(self.tau.size, "quantile"),
-        ]
-        facts += absorbed_facts(self.sample)
-        if self.sample.weighted:
-            facts.append(f"{self.sample.weight_type} weights")
+        rows, *others = sample_facts(self.sample)
+        sizes = counted(len(self.names), "coefficient"), counted(self.tau.size, "quantile")
+        facts = [rows, *sizes, *others]
         if self.penalty is not None:
             facts.append("lasso")
         if self.options.joint:
@@ -244,10 +260,12 @@ class Result(Stored):
             facts.append(f"{counted(len(self.constraints), 'constraint')} ({active} active)")
         if self.solution.exact.all():
             facts.append("exact")
+        elif not self.is_plain:
+            facts.append("not convex, so not proven")
         elif not self._unsolved().any():
             facts.append(f"relative gap at most {self.solution.gap.max():.1e}")
         caveats = [f"Note: {caveat}" for caveat in self.caveats()]
-        return [f"{title}: {self.formula}" if self.formula else title, ", ".join(facts), *caveats]
+        return [self.titled(title), ", ".join(facts), *caveats]
 
 
 class Fit(Result):
@@ -302,7 +320,10 @@ class Fit(Result):
     def estimate(self) -> Estimate:
         """What inference starts from."""
         if self.penalty is not None:
-            raise ValueError("there is no inference for a fit with a penalty, which biases it")
+            raise ValueError(
+                "there is no inference for a fit with a penalty or a curve s(), which is biased; "
+                "refit() gives one without"
+            )
         self.require_unchanged()
         if not (kept := self.kept).any():
             raise ValueError(
@@ -343,15 +364,38 @@ class Fit(Result):
         """Standard errors, intervals and p-values.
 
         `se` is "nid", "iid", "ker", "rank" or "boot". The options are `cluster`, `level`,
-        `bandwidth`, `jackknife`, and for the bootstrap `draws`, `scheme` and `seed`.
+        `lags`, `bandwidth`, `jackknife`, and for the bootstrap `draws`, `scheme`, `block` and `seed`.
         """
         return summarize(self, se, **options)
 
     def bootstrap(
-        self, draws: int = 200, *, scheme: str = "weighted", cluster: Any = None, seed: Any = None
+        self,
+        draws: int = 200,
+        *,
+        scheme: str = "weighted",
+        cluster: Any = None,
+        block: int | None = None,
+        seed: Any = None,
     ) -> Bootstrap:
-        """Refit on resamples that all quantiles share."""
-        return bootstrap(self, draws, scheme=scheme, cluster=cluster, seed=seed)
+        """Refit on resamples that all quantiles share. A series is drawn in blocks of rows."""
+        return bootstrap(self, draws, scheme=scheme, cluster=cluster, block=block, seed=seed)
+
+    def contrast(self, combination: Any, **options: Any) -> Estimates:
+        """Linear combinations of the coefficients, as in "a + 2 * b". Takes `summary`'s options."""
+        return contrast(self, combination, **options)
+
+    def marginal_effects(
+        self, variables: Any = None, *, new: Any = None, **options: Any
+    ) -> Estimates:
+        """Average slopes and contrasts of the formula's variables. Takes `summary`'s options."""
+        return marginal_effects(self, variables, new, **options)
+
+    def counterfactual(self, new: Any = None, tau: Any = None, **options: Any) -> Estimates:
+        """The unconditional quantiles of these rows, from a fit at a dense grid of quantiles.
+
+        The options are the new rows' `weights`, `draws`, `cluster`, `seed` and `level`.
+        """
+        return counterfactual(self, new, tau, **options)
 
     def test(self, restriction: Any, **options: Any) -> FTest:
         """Test linear restrictions on the coefficients. Takes the options of `summary`."""
@@ -403,7 +447,7 @@ class Fit(Result):
             yield self._unsolved_caveat(unsolved)
 
     def _table(self) -> tables.Table:
-        heading, columns = self._heading("Quantile regression"), tables.tau_labels(self.tau)
+        heading, columns = self._heading(self.title), tables.tau_labels(self.tau)
         return tables.of_coefficients(heading, self.names, columns, self.solution.coef.T)
 
     def _collinear_caveat(self, names: list[str]) -> str:
@@ -435,3 +479,16 @@ class Fit(Result):
             codes = {name: source.fitted_rows(of)[idle] for name, of in source.level_codes.items()}
             fitted[idle[self._undetermined(X[idle], codes)]] = np.nan
         return fitted
+
+
+class MomentFit(Fit):
+    """A fit whose loss is not convex, and whose errors come from the equations that it solves."""
+
+    is_plain = False
+
+    @property
+    def moments(self) -> Moments:
+        raise NotImplementedError
+
+    def _unsolved(self) -> np.ndarray:
+        return np.zeros(self.tau.size, bool)

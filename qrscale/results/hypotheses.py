@@ -148,6 +148,7 @@ def by_rank_scores(
     options: dict[str, Any],
 ) -> FTest:
     checks.require_free(fit, "a rank test")
+    checks.require_plain(fit, "a rank test")
     iid = options.pop("iid", True)
     checks.refuse_unused("with method='rank'", **options)
     require_choice("score", score, SCORES)
@@ -249,7 +250,7 @@ def read_restriction(restriction: Any, fit: Fit) -> tuple[np.ndarray, np.ndarray
     if isinstance(restriction, str):
         expected = "linear equations such as 'a = b, c = 0'"
         rows, sides, signs, _ = parse_relations(restriction, fit.names, "restriction", expected)
-        if set(signs) != {"="}:
+        if not set(signs) <= {"=", ""}:
             raise ValueError(f"restriction must be {expected}; got {restriction!r}")
         restriction = rows, sides
     matrix, values = restriction if is_pair(restriction) else (restriction, 0)

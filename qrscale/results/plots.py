@@ -18,6 +18,7 @@ lazy from qrscale.inference.panel import within_levels
 lazy from qrscale.inputs.formula.arithmetic import instants, real
 lazy from qrscale.inputs.formula.variables import conformed
 lazy from qrscale.results.distribution import Distribution
+lazy from qrscale.results.estimates import Estimates
 lazy from qrscale.results.fit import Fit, Result
 
 PANEL_INCHES = (3.0, 2.2)
@@ -62,11 +63,33 @@ def plot_coefficients(
         if band:
             draw_band(panel, tau, lower[:, j], upper[:, j], color="C0", label=band_label)
         panel.axhline(least_squares[j], label="least squares", **REFERENCE)
+    return _finished(axes, ax is None)
+
+
+def plot_estimates(estimates: Estimates, columns: Any, ax: Any) -> np.ndarray:
+    chosen = chosen_columns(estimates, np.ones(len(estimates.names)), columns, ax)
+    tau, order = np.unique(estimates.tau, return_index=True)
+    drawn = estimates.coef, estimates.lower, estimates.upper, *estimates.band()
+    coef, *ends = (np.atleast_2d(values)[order] for values in drawn)
+    axes, line = titled_panels(estimates, chosen, ax), ".-" if len(tau) < MOST_MARKERS else "-"
+    for panel, j in zip(axes, chosen, strict=True):
+        panel.plot(tau, coef[:, j], line, color="C0", label="estimate")
+        for (lower, upper), color, kind in (
+            (ends[2:], "0.5", "uniform"),
+            (ends[:2], "C0", "pointwise"),
+        ):
+            label = f"{100 * estimates.level:g}% {kind} band"
+            draw_band(panel, tau, lower[:, j], upper[:, j], color=color, label=label)
+    return _finished(axes, ax is None)
+
+
+def _finished(axes: np.ndarray, with_legend: bool) -> np.ndarray:
+    for panel in axes:
         low, high = panel.get_ylim()
         if low < 0 < high:
             panel.axhline(0, color="0.75", linewidth=0.8, zorder=0)
         panel.set(xlim=(0, 1), xlabel="τ")
-    if ax is None:
+    if with_legend:
         entries = axes[0].get_legend_handles_labels()
         place = {"loc": "outside lower center", "ncols": 3 if len(axes) > 1 else 1}
         axes[0].figure.legend(*entries, frameon=False, **place)
@@ -153,7 +176,9 @@ def _axes(ax: Any) -> Any:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def chosen_columns(result: Result, usual: np.ndarray, columns: Any, ax: Any) -> list[int]:
+def chosen_columns(
+    result: Result | Estimates, usual: np.ndarray, columns: Any, ax: Any
+) -> list[int]:
     chosen = _positions(result, np.flatnonzero(usual) if columns is None else columns, "columns")
     if not chosen:
         raise ValueError("there are no columns to draw")
@@ -162,7 +187,7 @@ def chosen_columns(result: Result, usual: np.ndarray, columns: Any, ax: Any) -> 
     return chosen
 
 
-def titled_panels(result: Result, chosen: list[int], ax: Any) -> np.ndarray:
+def titled_panels(result: Result | Estimates, chosen: list[int], ax: Any) -> np.ndarray:
     axes = panels(len(chosen)) if ax is None else np.ravel(ax)
     for panel, j in zip(axes, chosen, strict=True):
         title = textwrap.fill(result.names[j], TITLE_WIDTH)
@@ -212,7 +237,7 @@ def _least_squares(fit: Fit) -> np.ndarray:
     return coef
 
 
-def _positions(fit: Result, columns: Any, name: str) -> list[int]:
+def _positions(fit: Result | Estimates, columns: Any, name: str) -> list[int]:
     names, positions = fit.names, []
     for column in [columns] if np.isscalar(columns) else columns:
         if isinstance(column, Integral) and -len(names) <= int(column) < len(names):

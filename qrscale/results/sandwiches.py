@@ -16,9 +16,10 @@ from qrscale.inference.support import Support, support_of
 from qrscale.inference.two_way import two_way
 from qrscale.results import checks
 from qrscale.results.checks import at
-from qrscale.results.fit import Fit
+from qrscale.results.fit import Fit, MomentFit
 lazy from qrscale.inference.absorbed import absorbed_sandwich
 lazy from qrscale.inference.jackknife import Halves
+lazy from qrscale.inference.moments import moment_sandwich
 lazy from qrscale.inference.panel import Panel
 
 RIVAL_BIAS = 0.5  # standard errors: with so much, a 95% interval covers 92%
@@ -40,16 +41,17 @@ def errors_of(
     rule: str,
     ways: list[Clusters],
     periods: np.ndarray | None,
+    lags: int | None = None,
 ) -> Errors:
     """For clusters in up to two `ways`, and with `periods` for the jackknife."""
     digests = [
         a if a is None else blake2b(a.tobytes()).digest()
         for a in (periods, *(way.codes for way in ways))
     ]
-    if (key := (se, rule, *digests)) not in fit._sandwiches:
+    if (key := (se, rule, lags, *digests)) not in fit._sandwiches:
         halves = None if periods is None else Halves(fit.panel, periods)
         each: Sequence[Clusters | None] = ways or (None,)
-        found = [_one_way(fit, rows, se, rule, way, halves) for way in each]
+        found = [_one_way(fit, rows, se, rule, way, halves, lags) for way in each]
         if len(ways) == 2:
             cells = _one_way(fit, rows, se, rule, ways[0].crossed(ways[1]), halves)
             fewer, more = found if len(ways[0]) <= len(ways[1]) else found[::-1]
@@ -68,6 +70,7 @@ def _one_way(
     rule: str,
     clusters: Clusters | None,
     halves: Halves | None,
+    lags: int | None = None,
 ) -> Errors:
     support = support_of(rows, clusters, se)
     notes = [
@@ -75,8 +78,14 @@ def _one_way(
         *checks.support_caveats(rows, support),
         *(checks.iid_caveats(rows) if se == "iid" else ()),
     ]
+    if isinstance(fit, MomentFit):
+        covariance, heaped, df = moment_sandwich(rows, fit.moments, rule, clusters, lags)
+        notes += _density_caveats(rows, "ker", covariance, heaped)
+        return Errors(
+            covariance, replace(support, most_df=np.minimum(support.most_df, df)), tuple(notes)
+        )
     if not fit.sample.factors:
-        covariance, heaped = sandwich(rows, se, rule, clusters)
+        covariance, heaped = sandwich(rows, se, rule, clusters, lags)
         return Errors(
             covariance, support, (*notes, *_density_caveats(rows, se, covariance, heaped))
         )
@@ -115,7 +124,7 @@ def _bias_caveats(panel: Panel, bias: Any, se: np.ndarray, halved: bool) -> Iter
 def _density_caveats(
     rows: Rows, se: str | None, covariance: Covariance, heaped: np.ndarray
 ) -> Iterator[str]:
-    missing = np.isnan(covariance.se).any(axis=1)
+    missing = np.isnan(covariance.se).any(axis=1) & ~np.isnan(rows.coef[:, 0])
     if missing.any():
         yield (
             f"standard errors are NaN {at(rows.tau, missing)}: the response shows too little "

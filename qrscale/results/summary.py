@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 lazy import pandas as pd
-lazy from scipy.special import ndtr, stdtr, stdtrit
 
 from qrscale.backend.blas import serial_blas
 from qrscale.inference.covariance import Covariance, bridge
@@ -18,25 +17,19 @@ from qrscale.inputs.options import ON_HOST, require_choice
 from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.sizes import lengths
 from qrscale.models import solve_sample
-from qrscale.results import checks, tables
-from qrscale.results.fit import Fit, absorbed_facts
+from qrscale.results import checks
+from qrscale.results.fit import Fit, sample_facts
 from qrscale.results.sandwiches import errors_of
-from qrscale.results.stored import Stored, reduced
+from qrscale.results.statistics import Interval, Tabulated, band_critical, critical
+from qrscale.results.stored import Stored
 lazy from qrscale.inference.rank import rank_intervals
 lazy from qrscale.results.bootstrap import bootstrap_quietly
 
 METHODS = (None, "nid", "iid", "ker", "rank", "boot")
 DEFAULT = "guarded nid"
 WITHIN = "within kernel"  # the default beside absorbed effects
+KERNEL = "kernel"  # and for censoring and instruments
 LOSS_ROUNDING = 1e-12  # by which two long sums of the same losses may differ
-
-
-class Interval(NamedTuple):
-    lower: np.ndarray
-    upper: np.ndarray
-
-    def __reduce__(self) -> Any:
-        return reduced(self, self._asdict())
 
 
 def as_coef(fit: Fit, values: np.ndarray) -> np.ndarray:
@@ -46,45 +39,8 @@ def as_coef(fit: Fit, values: np.ndarray) -> np.ndarray:
     return full if fit.tau.ndim else full.squeeze(-2)
 
 
-def critical(df: Any, level: float) -> np.ndarray:
-    distinct, back = np.unique(df, return_inverse=True)  # mostly one, and stdtrit is slow
-    return stdtrit(distinct, (1 + level) / 2)[back].reshape(np.shape(df))
-
-
-class Statistics:
-    """What follows from estimates, their errors and their degrees of freedom."""
-
-    coef: Any
-    se: Any
-    coef_df: Any
-    level: float
-    inverted: Interval | None
-
-    @property
-    def statistic(self) -> np.ndarray:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return self.coef / self.se
-
-    @property
-    def pvalue(self) -> np.ndarray:
-        return 2 * stdtr(self.coef_df, -abs(self.statistic))
-
-    @property
-    def lower(self) -> np.ndarray:
-        return self.inverted.lower if self.inverted else self.coef - self.critical * self.se
-
-    @property
-    def upper(self) -> np.ndarray:
-        return self.inverted.upper if self.inverted else self.coef + self.critical * self.se
-
-    @cached_property
-    def critical(self) -> np.ndarray:
-        """How many standard errors each interval reaches to each side."""
-        return critical(self.coef_df, self.level)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Summary(Stored, Statistics):
+class Summary(Stored, Tabulated):
     """Inference on a fit. `coef`, `se`, `lower`, `upper` and `pvalue` are shaped as `fit.coef`."""
 
     fit: Fit
@@ -158,12 +114,11 @@ class Summary(Stored, Statistics):
 
     def band(self, level: float | None = None) -> Interval:
         """Limits that hold each coefficient at all the quantiles at once, from Gaussian draws."""
-        level = self.level if level is None else level
-        checks.require_level(level)
-        pointwise = ndtr(self.require_covariance("a band").largest_deviation(level))
-        # A maximum finds the quantile whose error is most underestimated, so that noise counts.
-        df = 1 / (1 / self._kept_df + 1 / self.covariance.density_df)
-        reach = as_coef(self.fit, stdtrit(df, np.maximum(pointwise, (1 + level) / 2))) * self.se
+        covariance, level = (
+            self.require_covariance("a band"),
+            self.level if level is None else level,
+        )
+        reach = as_coef(self.fit, band_critical(covariance, self._kept_df, level)) * self.se
         return Interval(self.coef - reach, self.coef + reach)
 
     def require_covariance(self, purpose: str) -> Covariance:
@@ -175,54 +130,10 @@ class Summary(Stored, Statistics):
         """One row for each quantile and term, with the columns of R's broom."""
         return self.fit.tidy_inference(self)
 
-    def to_latex(self, digits: int = tables.DIGITS) -> str:
-        """A `tabular` with the quantiles side by side. It needs the booktabs package."""
-        return self._table(digits).latex()
-
-    def to_markdown(self, digits: int = tables.DIGITS) -> str:
-        """A pipe table with the quantiles side by side."""
-        return self._table(digits).markdown()
-
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
-
-    def _table(self, digits: int = tables.DIGITS) -> tables.Table:
-        def cells(values: np.ndarray) -> np.ndarray:
-            return tables.numbers(values.reshape(self.tau.size, -1).T, digits)
-
-        fit, share = self.fit, f"{100 * self.level:.10g}%"
-        title = "Quantile regression" + (f": {fit.formula}" if fit.formula else "")
-        facts = [
-            counted(fit.n_rows, "row"),
-            *absorbed_facts(fit.sample),
-            f"inference: {self.method}",
-        ]
-        if fit.sample.weighted:
-            facts.insert(1, f"{fit.sample.weight_type} weights")
-        notes = [f"Note: {note}" for note in (*fit.caveats(), *self.notes)]
-        limits = "[" + cells(self.lower) + ", " + cells(self.upper) + "]"
-        r1 = tables.numbers(np.reshape(self.pseudo_r1, -1), digits)
-        if self.tau.size == 1:
-            columns = {"estimate": cells(self.coef), f"{share} interval": limits}
-            if not self.inverted:
-                columns |= {"std. error": cells(self.se), "p-value": cells(self.pvalue)}
-            body = np.column_stack([self.names, *columns.values()]).tolist()
-            facts.insert(0, tables.tau_labels(self.tau)[0])
-            heading = [title, ", ".join([*facts, f"pseudo R1: {r1[0]}"])]
-            return tables.Table(heading, ["", *columns], body, [], notes)
-        beneath = limits if self.inverted else "(" + cells(self.se) + ")"
-        body = []
-        for name, upper, lower in zip(self.names, cells(self.coef), beneath, strict=True):
-            body += [[name, *upper], ["", *lower]]
-        key = (
-            f"{share} intervals in brackets" if self.inverted else "Standard errors in parentheses"
-        )
-        header = ["", *tables.tau_labels(self.tau)]
-        heading = [title, ", ".join(facts)]
-        return tables.Table(heading, header, body, [["pseudo R1", *r1]], [key, *notes])
+    def _caption(self) -> tuple[str, list[str], list[str], dict[str, np.ndarray]]:
+        fit = self.fit
+        facts = [*sample_facts(fit.sample), f"inference: {self.method}"]
+        return fit.titled(), facts, [*fit.caveats(), *self.notes], {"pseudo R1": self.pseudo_r1}
 
 
 def summarize(fit: Fit, se: str | None = None, **options: Any) -> Summary:
@@ -247,6 +158,8 @@ def summarize_quietly(
     scheme: str | None = None,
     seed: Any = None,
     jackknife: Any = None,
+    lags: int | None = None,
+    block: int | None = None,
 ) -> Summary:
     """`summarize`, for a caller that warns of the notes, and may have the fit's `rows`."""
     require_choice("se", se, METHODS)
@@ -255,11 +168,17 @@ def summarize_quietly(
     if se != "rank":
         checks.refuse_unused("without se='rank'", iid=iid)
     if se != "boot":
-        checks.refuse_unused("without se='boot'", draws=draws, scheme=scheme, seed=seed)
+        checks.refuse_unused(
+            "without se='boot'", draws=draws, scheme=scheme, seed=seed, block=block
+        )
+    if se not in (None, "boot"):
+        checks.require_plain(fit, f"se={se!r}")
     if se in ("rank", "boot") and bandwidth != BANDWIDTHS[0]:
         checks.refuse_unused(f"with se={se!r}", bandwidth=bandwidth)
     if se in ("rank", "iid"):
-        checks.refuse_unused(f"with se={se!r}, which assumes independent rows", cluster=cluster)
+        checks.refuse_unused(
+            f"with se={se!r}, which assumes independent rows", cluster=cluster, lags=lags
+        )
     jackknife = None if jackknife is False else jackknife
     if fit.sample.factors:
         require_choice("se, with absorbed effects,", se, (None, "ker", "nid", "boot"))
@@ -267,7 +186,14 @@ def summarize_quietly(
         checks.refuse_unused("without absorbed effects, as in 'y ~ x | firm'", jackknife=jackknife)
     if se == "boot":
         checks.refuse_unused("with se='boot'", jackknife=jackknife)
-        options = {"draws": draws, "scheme": scheme, "cluster": cluster, "seed": seed}
+        checks.refuse_unused("with se='boot', which takes block", lags=lags)
+        options = {
+            "draws": draws,
+            "scheme": scheme,
+            "cluster": cluster,
+            "seed": seed,
+            "block": block,
+        }
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         return bootstrap_quietly(fit, **given).summary(level)
     checks.require_free(fit, f"se={se!r}")
@@ -278,8 +204,11 @@ def summarize_quietly(
     rows = rows or checks.rows_of(fit)
     ways = [checks.clusters_of(fit, rows, way) for way in checks.ways_of(fit, cluster)]
     periods = None if jackknife is None else _periods(fit, rows, jackknife)
-    covariance, support, notes, shift, _ = errors_of(fit, rows, se, bandwidth, ways, periods)
-    method = se or (WITHIN if fit.sample.factors else DEFAULT)
+    if lags is not None:
+        checks.require_series(fit, "lags", lags, 0, cluster)
+    covariance, support, notes, shift, _ = errors_of(fit, rows, se, bandwidth, ways, periods, lags)
+    method = se or (WITHIN if fit.sample.factors else DEFAULT if fit.is_plain else KERNEL)
+    method += "" if lags is None else f", {counted(lags, 'lag')}"
     method += ", " + " and ".join(f"{len(way):,}" for way in ways) + " clusters" if ways else ""
     method += "" if shift is None else ", split-panel jackknife"
     df = checks.residual_df(fit, rows)

@@ -95,7 +95,8 @@ def finish(frames: Frames, guess: Guess, tol: Array | None, crossover: Callable[
     white, xp = frames.white, frames.white.xp
     lengths = xp.sqrt(column_squares(white.columns))
     order = Order(frames.mean_row, frames.criteria, white.tau > 0)
-    box = Box(*dual_bounds(white, frames.hard), lengths, frames.rhs_terms, order)
+    hard = frames.hard.rows if frames.hard else None
+    box = Box(*dual_bounds(white, frames.hard), lengths, frames.rhs_terms, order, hard)
     resid = white.y - white.fitted(xp.where(xp.isfinite(guess.coef), guess.coef, 0))
     basis, full_rank = crossover(white, resid, lengths)
     setting = Setting(frames, sizes, box, full_rank, tol)

@@ -48,6 +48,7 @@ class Box(NamedTuple):
     lengths: Array  # (1 or B, m)
     rhs_terms: Array = 0.0  # (B, 1) the size of a sum that is rounded as much as the rhs
     order: Order | None = None  # without one, any optimum will do
+    hard: Array | None = None  # (1, m) the rows that are constraints
 
 
 class Vertex(NamedTuple):
@@ -160,6 +161,8 @@ def long_step(lp: Programme, box: Box, far: Array, descent: Descent) -> Descent:
     endless = descent.active & (total(gain) < needed)
     endless &= lp.rhs is not None  # without one, a dual of 0 is feasible
     met = ahead & (when == step) & ~endless
+    if box.hard is not None:  # a ray that moves constraints alone has no lowest point, and no cost
+        endless &= ~flat | ((speed > 0) & ~box.hard).any(-1, keepdims=True)
     row = argmax(gain * met)
     moving = pick(met, row)
     step = step * moving

@@ -18,8 +18,15 @@ SHAPES = {"increasing": (1, 1), "decreasing": (1, -1), "convex": (2, 1), "concav
 
 
 def learn_curve(
-    scan: Callable[..., np.ndarray], *, shape: Any = (), penalty: Any = None, knots: Any = KNOTS
+    scan: Callable[..., np.ndarray],
+    *,
+    shape: Any = (),
+    penalty: Any = None,
+    knots: Any = KNOTS,
+    **others: Any,
 ) -> dict[str, Any]:
+    if others:
+        raise ValueError(f"s takes shape, penalty and knots; got {', '.join(others)}")
     shapes = shape.replace(",", " ").split() if isinstance(shape, str) else list(shape or ())
     if not set(shapes) <= SHAPES.keys() or len({SHAPES[own][0] for own in shapes}) < len(shapes):
         raise ValueError(

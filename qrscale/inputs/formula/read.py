@@ -1,6 +1,6 @@
 """The sample of a formula, from a table in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,19 @@ lazy from qrscale.inputs.factors import Factor
 
 
 def read_formula(
-    formula: str, table: Any, weights: Any, weight_type: str, groups: Grouping | None = None
+    formula: str,
+    table: Any,
+    weights: Any,
+    weight_type: str,
+    groups: Grouping | None = None,
+    beside: str | None = None,
+    reserved: Sequence[Any] = (),
 ) -> tuple[Sample, Source]:
-    """The sample of a formula, without the rows that lack a value, a weight or a group key."""
-    reserved = [weights if isinstance(weights, str) else None]
+    """The sample of a formula, without the rows that lack a value, a weight or a group key.
+
+    It also leaves out those that the formula `beside` it would. A "." skips the `reserved`.
+    """
+    reserved = [*reserved, weights if isinstance(weights, str) else None]
     reserved += [] if groups is None else groups.keys.names
     terms = parse(formula, column_names(table), reserved)
     frame = select(table, terms.columns, "data")
@@ -41,6 +50,10 @@ def read_formula(
     given, lacking = read_variables(frame, terms.variables, groups and groups.codes)
 
     missing = {terms.variables[name].label: mask for name, mask in lacking.items()}
+    if beside is not None:
+        other = parse(beside, column_names(table), reserved)
+        theirs = read_variables(select(table, other.columns, "data"), other.variables, None)[1]
+        missing |= {other.variables[name].label: mask for name, mask in theirs.items()}
     if weights is not None:
         name, weights = _weights(weights, table)
         missing[name] = np.isnan(weights)

@@ -1,0 +1,98 @@
+"""The fit of a response that is censored at known limits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from qrscale.inference.estimate import Estimate
+from qrscale.inference.moments import Moments
+from qrscale.inference.rows import Rows
+from qrscale.inputs.messages import counted
+from qrscale.inputs.sample import Sample
+from qrscale.results import checks
+from qrscale.results.fit import MomentFit
+lazy from qrscale.results.distribution import Distribution
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CensoredFit(MomentFit):
+    """Its planes are the quantiles of the response as it would be without the limits."""
+
+    sample: Sample  # with the response cut off
+    limits: np.ndarray  # (2, n)
+    n_cut: int  # responses that were given beyond their limits
+
+    title = "Censored quantile regression"
+
+    @property
+    def identified(self) -> np.ndarray:
+        """(k,) False where the data say too little, and the coefficients are NaN."""
+        return self._as_asked(self._identified)
+
+    @property
+    def kept(self) -> np.ndarray:
+        return ~np.isnan(self.solution.coef[self._identified]).any(axis=0)
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self.sample.X[:, self.kept], self.limits)
+
+    def uncensored_estimates(self) -> Iterator[tuple[int, Estimate]]:
+        """Each quantile as a plain fit of its rows within the limits, which is what is resampled.
+
+        The other rows are emptied but stay, so that a draw weights a row alike at every quantile.
+        """
+        estimate = self.estimate
+        X, y, zero = estimate.sample.X, self.sample.y, Rows(estimate).zero
+        for t in np.flatnonzero(self._identified).tolist():
+            fitted = X @ estimate.coef[t]
+            inside = (self.limits[0] + zero[t] < fitted) & (fitted < self.limits[1] - zero[t])
+            far = abs(y - fitted)[inside].mean()
+            sample = replace(
+                self.sample,
+                X=X * inside[:, None],
+                y=np.where(inside, y, far),
+                names=estimate.sample.names,
+            )
+            yield (
+                t,
+                replace(estimate, sample=sample, tau=estimate.tau[[t]], coef=estimate.coef[[t]]),
+            )
+
+    def distribution(self, new: Any, *, unseen: str = "raise") -> Distribution:
+        self._require_identified("a distribution")
+        return super().distribution(new, unseen=unseen)
+
+    def caveats(self) -> Iterator[str]:
+        yield from super().caveats()
+        if not (known := self._identified).all():
+            yield (
+                f"not identified {checks.at(self.tau.reshape(-1), ~known)}, and so NaN: the "
+                "quantile is at a limit in nearly all rows, or in all those that bear on a column"
+            )
+
+    @property
+    def _identified(self) -> np.ndarray:
+        return ~np.isnan(self.solution.objective)
+
+    def _require_identified(self, what: str) -> None:
+        if not (known := self._identified).all():
+            place = checks.at(self.tau.reshape(-1), ~known)
+            raise ValueError(f"{what} needs every quantile, but the fit is not identified {place}")
+
+    def _response_caveats(self) -> Iterator[str]:
+        units = f"they are in the units of the response, {self.response}"
+        if self.n_cut:
+            yield f"cut off {counted(self.n_cut, 'response')} beyond the limits; {units}"
+        elif not np.isclose(self.limits, self.sample.y, atol=0).any():
+            yield f"no response reaches the limits; {units}"
+
+    def _coef_or_zero(self) -> np.ndarray:
+        return np.where(self._identified[:, None], super()._coef_or_zero(), np.nan)
+
+    def _predictions(self, values: np.ndarray, rearrange: bool) -> np.ndarray:
+        if rearrange is True:
+            self._require_identified("rearrange")
+        return super()._predictions(values, rearrange)
