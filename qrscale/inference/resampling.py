@@ -22,6 +22,7 @@ from qrscale.models.plan import solver_for_sample
 from qrscale.screening.centre import Centre
 from qrscale.screening.neighbours import Neighbourhood, Neighbours, Variants, VariantsOf
 from qrscale.screening.plan import ROOM, WIDENING, in_runs, least_band
+from qrscale.screening.repeats import without_repeats
 from qrscale.screening.solver import Solver
 
 # A draw moves the plane across about as many rows as the length of its whitened score.
@@ -96,6 +97,7 @@ class Refits:
                 )
                 for t, window, some in zip(open_, windows, waiting.T[open_], strict=True)
             ]
+            groups = [own if len(own.window.X) == n else without_repeats(own) for own in groups]
             for t, found in zip(open_, self.near.solve(groups, backend, usual), strict=True):
                 coef[waiting[:, t], t] = found
             strayed, some = waiting[:, open_], waiting.any(1)
