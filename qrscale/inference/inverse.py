@@ -1,4 +1,4 @@
-"""Chernozhukov and Hansen's inverse regression: at the true a, y − a'd owes nothing to instruments."""
+"""Chernozhukov and Hansen's inverse regression: the true y − a'd owes nothing to instruments."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -51,9 +51,7 @@ class Inverse:
         if not self.kept.any():
             raise ValueError("iv needs an intercept, or another exogenous term")
         if not whiten(np.hstack([self.X, self.D])).kept.all():
-            raise ValueError(
-                f"{listing(names)} is collinear with the other terms, so it has no effect of its own"
-            )
+            raise ValueError(f"{listing(names)} is collinear with the other terms")
         self.Z = self._orthonormal(self._beyond(self._orthonormal(self.X), Z[:, informative]))
         self.first_stage = self.Z.T * self.w @ self.D
         if informative.sum() < len(names) or not self.strength > 1e-20:

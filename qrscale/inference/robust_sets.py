@@ -1,4 +1,4 @@
-"""Confidence sets that hold however weak the instruments: the values that a test does not reject."""
+"""Confidence sets that hold however weak the instruments: the values that a test leaves."""
 
 from collections.abc import Callable
 

@@ -114,7 +114,7 @@ def _population(fit: Fit, X: Any, weights: np.ndarray | None, place: str) -> Pop
     if not len(X) or (lost := lost & (True if weights is None else weights > 0)).any():
         dropped = listing([fit.names[j] for j in np.flatnonzero(~fit.kept)])
         raise ValueError(
-            f"{place} has {counted(int(lost.sum()), 'row')} of {len(X):,} that cannot be predicted: "
+            f"{place} has {counted(int(lost.sum()), 'row')} that cannot be predicted: "
             "they lack a value"
             + f", or rest on columns that the fit dropped: {dropped}"
             * bool(dropped)

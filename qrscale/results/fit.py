@@ -364,7 +364,7 @@ class Fit(Result):
         """Standard errors, intervals and p-values.
 
         `se` is "nid", "iid", "ker", "rank" or "boot". The options are `cluster`, `level`,
-        `lags`, `bandwidth`, `jackknife`, and for the bootstrap `draws`, `scheme`, `block` and `seed`.
+        `lags`, `bandwidth` and `jackknife`; for the bootstrap, `draws`, `scheme`, `block`, `seed`.
         """
         return summarize(self, se, **options)
 

@@ -63,7 +63,7 @@ class InstrumentedFit(MomentFit):
     def confidence_set(
         self, level: float = 0.95, *, cluster: Any = None, lags: Any = None
     ) -> pd.DataFrame:
-        """The values that `test_endogenous` leaves, as a row for each piece. An empty set is NaN."""
+        """The values that `test_endogenous` leaves, with a row for each piece; NaN if none."""
         checks.require_level(level)
         tests, inverse, found = self._tests(cluster, lags), self._inverse, []
         roots = summarize_quietly(self, None).covariance.roots()[:, self.endogenous[self.kept]]
@@ -94,7 +94,7 @@ class InstrumentedFit(MomentFit):
             )
         if (strayed := self.wald > STRAYED).any():
             yield (
-                f"no coefficient was found that balances the instruments {checks.at(tau, strayed)}: "
+                f"no coefficient was found to balance the instruments {checks.at(tau, strayed)}: "
                 "the estimate is the nearest, and `confidence_set` says what the data allow"
             )
 

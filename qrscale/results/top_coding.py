@@ -32,5 +32,6 @@ def top_coding_caveats(sample: Sample | Stream) -> Iterator[str]:
     if len(below) == NEIGHBOURS and mass / total > EXCESS * below.max():
         yield (
             f"{mass / total:.0%} of the response is at its maximum, {top + 0:g}, which is probably "
-            "top-coding: quantiles that reach it are too low, and their slopes too flat; see censored"
+            "top-coding: quantiles that reach it are too low, and their slopes too flat; "
+            "the option censored allows for that"
         )
