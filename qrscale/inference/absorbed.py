@@ -97,7 +97,8 @@ def _cluster_root(clusters: Clusters, sums: np.ndarray, guarded: bool) -> np.nda
     heavy, tau = (leverage > HEAVY_CLUSTER) & guarded, clusters.rows.tau
     least = LEAST_SQUARE * np.outer(leverage[heavy], tau * (1 - tau))
     direction = direction[heavy, None]
-    lacking = np.maximum(least - np.vecdot(sums[cluster[heavy]], direction) ** 2, 0)
+    along: np.ndarray = (sums[cluster[heavy]] * direction).sum(axis=-1)
+    lacking = (least - along**2).clip(0)
     sums = np.concatenate([sums, np.sqrt(lacking)[..., None] * direction])
     flat = sums.reshape(-1, k * p)
     flat = np.linalg.qr(flat, mode="r") if len(flat) > SUMS_PER_COLUMN * k * p else flat

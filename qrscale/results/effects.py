@@ -40,8 +40,7 @@ def marginal_effects(fit: Fit, variables: Any, new: Any, **options: Any) -> Esti
     if fit.source.model is None:
         raise ValueError("marginal effects need a formula; after `fit`, use `contrast`")
     fit.require_unchanged()
-    weights = fit.sample.weights if new is None else None
-    changes, notes = average_changes(fit.source, variables, new, weights)
+    changes, notes = average_changes(fit.source, variables, new, fit.sample.weights)
     matrix = np.array(list(changes.values()))
     if (offered := fit.source.offered) is not None:
         matrix = matrix[:, np.isin(offered, fit.names)]

@@ -33,9 +33,10 @@ class Centre(NamedTuple):
         coef, sampled, (n, p) = self.plane.coef, self.sample.rows, refinement.rows.shape
         member = Members(self.tau[0], np.zeros((1, 1), int))
         subsample = Subsample.of(self.sample, member, self.coordinates)
-        tied = subsample.tied(coef)
-        if tied.sum() > p and subsample.stands_for[tied].sum() > MASS_BANDS * refinement.plan.band:
-            plane, errors, error = refinement.close_in(subsample, CENTRED * np.sqrt(n * p))
+        tied, near = subsample.tied(coef), CENTRED * np.sqrt(n * p)
+        mass = subsample.stands_for[tied].sum()
+        if tied.sum() > p and mass > max(MASS_BANDS * refinement.plan.band, near):
+            plane, errors, error = refinement.close_in(subsample, near)
         else:
             plane, errors, error = subsample.about(coef)
         if not np.isfinite(error):
