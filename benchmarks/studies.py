@@ -20,7 +20,7 @@ from benchmarks.report import duration, flagged, ratio
 TAU = np.array([0.25, 0.5, 0.75])
 Z = ndtri(TAU)
 ROWS = 1000
-GRID = np.arange(1, 40) / 40
+GRID = np.arange(1, 20) / 20
 DRAWS = 60
 PEER_DRAWS = 2  # that quantreg is timed on; each takes it as long
 PEER_VALUES = 30  # of a coefficient, for quantreg's search: Stata's ivqregress tries so many
@@ -191,7 +191,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.studies", description=__doc__)
     parser.add_argument("table", choices=["coverage", "speed"])
     parser.add_argument("--only", nargs="+", help="how the titles of the coverage rows begin")
-    parser.add_argument("--repeats", type=int, default=500)
+    parser.add_argument("--repeats", type=int, default=300)
     parser.add_argument("--data", type=Path, help="a folder with cps1988 and cps_wages.csv.gz")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -118,8 +118,10 @@ def fit_censored(
     if source.checksum is not None:
         source = source.watching(sample)
     with arrays.naming_non_finite(sample):
-        solution = solve_censored(sample, limits, tau.reshape(-1), options)
-    return CensoredFit(solution, tau[()], sample, source, options, None, limits, int(n_cut))
+        solution, left_open = solve_censored(sample, limits, tau.reshape(-1), options)
+    return CensoredFit(
+        solution, tau[()], sample, source, options, None, limits, int(n_cut), left_open
+    )
 
 
 def fit_groups(

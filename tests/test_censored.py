@@ -63,7 +63,7 @@ def test_limits_may_be_a_column():
 def test_a_quantile_at_the_limit_is_nan_with_the_reason():
     group = np.arange(3000) % 2
     design, cut = np.column_stack([X[:, 0], group]), np.minimum(LATENT + 2 * group, 3.2)
-    with pytest.warns(UserWarning, match="not identified at tau = 0.8"):
+    with pytest.warns(UserWarning, match="not identified at tau = 0.8.*bear on 'x1'"):
         fit = qrscale.fit(design, cut, [0.8, 0.3], censored=(None, 3.2))
     assert fit.identified.tolist() == [False, True]
     for values in fit.coef, fit.summary().se, fit.bootstrap(20).se, fit.predict(design[:2]).T:

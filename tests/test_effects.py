@@ -6,7 +6,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.interpolate import interp1d
 from scipy.signal import lfilter
+from scipy.special import ndtri
 
 import qrscale
 
@@ -82,7 +84,9 @@ def test_a_contrast_agrees_with_its_test_and_is_stored_without_data():
 
 def mixture(fit, rows, weights, tau):
     """By sorting every row's every quantile."""
-    values, widths = fit.predict(rows), np.diff([0, *(GRID[1:] + GRID[:-1]) / 2, 1])
+    levels = np.unique(np.r_[GRID, np.arange(1, 100) / 100, 0.002, 0.998].round(9))
+    values = interp1d(ndtri(GRID), fit.predict(rows), fill_value="extrapolate")(ndtri(levels))
+    widths = np.diff([0, *(levels[1:] + levels[:-1]) / 2, 1])
     return np.quantile(values, tau, weights=np.outer(weights, widths), method="inverted_cdf")
 
 
@@ -92,8 +96,15 @@ def test_counterfactual_quantiles_are_those_of_the_mixture(formula):
     own = fit.counterfactual(tau=tau, draws=0).coef[:, 0]
     np.testing.assert_allclose(own, mixture(fit, FRAME, FRAME.w, tau))
     new = FRAME[:77].assign(x=2 * FRAME.x)
-    found = fit.counterfactual(new, tau, weights=new.years, draws=0)
+    found = fit.counterfactual(new, tau, weights="years", draws=0)
     np.testing.assert_allclose(found.coef[:, 0], mixture(fit, new, new.years, tau))
+
+
+def test_a_coarse_grid_keeps_the_tails():
+    x, e = np.random.default_rng(2).normal(size=(2, 40_000))
+    fit = qrscale.fit(np.column_stack([x**0, x]), x + e, GRID[1::2])
+    found = fit.counterfactual(tau=[0.05, 0.95], draws=0).coef[:, 0]
+    np.testing.assert_allclose(found, np.quantile(x + e, [0.05, 0.95]), atol=0.03)
 
 
 def test_a_decomposition_splits_the_later_group_less_the_earlier():

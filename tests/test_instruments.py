@@ -55,6 +55,14 @@ def test_a_weak_instrument_gives_an_unbounded_set_that_the_test_confirms(seed):
     assert np.isinf(low[0]) == (fit.test_endogenous(-1e6).pvalue > 0.05)
 
 
+def test_a_heaped_response_is_noted():
+    frame = simulated()
+    frame = frame.assign(y=frame.y.clip(lower=0), d=frame.d > 0)
+    with pytest.warns(UserWarning, match="needs a continuous response"):
+        fit = qrscale.iv("y ~ [d ~ z]", frame, [0.2, 0.95])
+    assert fit.heaped.tolist() == [True, False]
+
+
 def test_two_endogenous_columns():
     frame = simulated(1500)
     fit = qrscale.iv("y ~ x + [d + d2 ~ z + z2]", frame.assign(y=frame.y - frame.d2))
@@ -94,7 +102,8 @@ def test_a_binary_treatment_with_a_categorical_instrument():
         ("y ~ z + [d ~ z]", "1 instrument or more"),
         ("y ~ [d + d2 + x ~ z + z2 + v]", "one or two endogenous"),
         ("y ~ x + [d ~ I(2 * x)]", "tell nothing of 'd'"),
-        ("y ~ x + [I(2 * x) ~ z]", "is collinear"),
+        ("y ~ x + [I(2 * x + 0 * d) ~ z]", "is collinear"),
+        ("y ~ x + d:x + [d ~ z]", "put all terms with it in the bracket"),
         ("y ~ . + [d ~ z]", "must name its terms"),
         ("y ~ 0 + [d ~ z]", "needs an intercept"),
     ],

@@ -4,10 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 lazy import pandas as pd
+lazy from scipy.interpolate import make_interp_spline
+lazy from scipy.special import ndtri
 
 from qrscale.inference.rows import chunks, probe
 
 BINS = 2**14  # in which the values are counted, so that only those of a few bins are sorted
+# A grid is filled in to these, or the outermost planes would draw the tails in.
+LEVELS = np.array([0.002, *np.arange(1, 100) / 100, 0.998])
 
 
 class Population(NamedTuple):
@@ -24,12 +28,14 @@ class Population(NamedTuple):
     def quantiles(
         self, weights: np.ndarray | None, grid: np.ndarray, coef: np.ndarray, tau: np.ndarray
     ) -> np.ndarray:
-        """Each of the planes (k, p) stands for the levels that are nearest to its own."""
+        """From planes (k, p) at a rising grid, which are taken as linear in its normal scores."""
         if np.isnan(coef).any():
             return np.full(len(tau), np.nan)
         shares = np.bincount(self.codes, weights) / (
             len(self.codes) if weights is None else weights.sum()
         )
+        between = make_interp_spline(ndtri(grid), coef, k=1)
+        coef = between(ndtri(grid := np.union1d(grid.round(12), LEVELS.round(12))))
         widths = np.diff([0, *(grid[1:] + grid[:-1]) / 2, 1])
         parts = list(chunks(len(self.X), len(grid)))
         seen = probe(self.X) @ coef.T

@@ -30,27 +30,37 @@ ROWS_PER_COLUMN, LEAST_SHARE, ENOUGH_SHARE = 10, 0.02, 0.25
 
 def solve_censored(
     sample: Sample, limits: np.ndarray, tau: np.ndarray, options: Options
-) -> Solution:
-    """The response is within the limits (2, n). A quantile that is not identified is NaN."""
+) -> tuple[Solution, np.ndarray]:
+    """The response is within the limits (2, n). A quantile that is not identified is NaN.
+
+    Also the columns that the rows within the limits leave open at some quantile.
+    """
     naive = solve_quantiles(sample.X, sample.y, sample.weights, tau, options).coef
     w = np.ones(sample.n_rows) if sample.weights is None else sample.weights
     kept, live = ~np.isnan(naive[0]), w > 0
     X, options = sample.X[live][:, kept], replace(options, progress=False)
     copies = w[live] if sample.weight_type == "frequency" else w[live] ** 0
+    n = copies.sum()
+    least = max(min(ROWS_PER_COLUMN * X.shape[1], ENOUGH_SHARE * n), LEAST_SHARE * n)
     whitener = whiten(X).whitener
     rows = X, X @ whitener, whitener, sample.y[live], w[live], *limits[:, live]
 
-    def solve(t: int) -> np.ndarray:
+    def solve(t: int) -> tuple[np.ndarray, float, np.ndarray]:
         own = Powell(*rows, tau[t], options)
         best = own.descended(naive[t, kept])
-        if not own.within(best, ROUNDED).all():
+        if not (inside := own.within(best, ROUNDED)).all():
             best = min([best, *map(own.descended, own.safe_start())], key=own.loss)
-        return np.append(best, own.loss(best)) + (0 if own.identifies(best, copies) else np.nan)
+            inside = own.within(best, ROUNDED)
+        enough = copies @ inside >= least
+        left_open = ~whiten(X[inside]).kept if enough else np.zeros(len(best), bool)
+        missing = 0 if enough and not left_open.any() else np.nan
+        return best + missing, own.loss(best) + missing, left_open
 
     with (backend := Backend(options.progress)).scope():
-        found = np.array(backend.map(solve, range(len(tau)), "solving"))
-    naive[:, kept], no = found[:, :-1], np.zeros(len(tau), bool)
-    return Solution(naive, found[:, -1], np.full(len(tau), np.inf), no, no)
+        coef, losses, left_open = zip(*backend.map(solve, range(len(tau)), "solving"), strict=True)
+    naive[:, kept], no = coef, np.zeros(len(tau), bool)
+    solution = Solution(naive, np.array(losses), np.full(len(tau), np.inf), no, no)
+    return solution, np.flatnonzero(kept)[np.any(left_open, axis=0)]
 
 
 class Powell(NamedTuple):
@@ -72,11 +82,6 @@ class Powell(NamedTuple):
         fitted = self.X @ coef
         margin *= abs(self.y - fitted).mean() + abs(fitted).mean() / 1e4
         return (self.lower + margin < fitted) & (fitted < self.upper - margin)
-
-    def identifies(self, coef: np.ndarray, copies: np.ndarray) -> bool:
-        inside, n = self.within(coef, ROUNDED), copies.sum()
-        least = max(min(ROWS_PER_COLUMN * len(coef), ENOUGH_SHARE * n), LEAST_SHARE * n)
-        return bool(copies @ inside >= least and whiten(self.X[inside]).kept.all())
 
     def safe_start(self) -> Iterator[np.ndarray]:
         """From the rows whose quantile is unlikely to be censored, by a linear chance."""

@@ -9,7 +9,7 @@ import numpy as np
 from qrscale.inference.estimate import Estimate
 from qrscale.inference.moments import Moments
 from qrscale.inference.rows import Rows
-from qrscale.inputs.messages import counted
+from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.sample import Sample
 from qrscale.results import checks
 from qrscale.results.fit import MomentFit
@@ -23,6 +23,7 @@ class CensoredFit(MomentFit):
     sample: Sample  # with the response cut off
     limits: np.ndarray  # (2, n)
     n_cut: int  # responses that were given beyond their limits
+    left_open: np.ndarray  # the columns that no row within the limits tells of, at some quantile
 
     title = "Censored quantile regression"
 
@@ -70,7 +71,8 @@ class CensoredFit(MomentFit):
         if not (known := self._identified).all():
             yield (
                 f"not identified {checks.at(self.tau.reshape(-1), ~known)}, and so NaN: the "
-                "quantile is at a limit in nearly all rows, or in all those that bear on a column"
+                "quantile is at a limit in nearly all rows, or in all those that bear on "
+                + (listing([self.names[j] for j in self.left_open]) or "a column")
             )
 
     @property

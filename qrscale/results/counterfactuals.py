@@ -17,8 +17,9 @@ from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.sparsity import as_dense, on_host
 from qrscale.results import checks
 from qrscale.results.bootstrap import Bootstrap, bootstrap_quietly, require_request
+from qrscale.results.censored import CensoredFit
 from qrscale.results.dependence import breaks
-from qrscale.results.estimates import Estimates, without_errors
+from qrscale.results.estimates import Estimates, weights_of_new, without_errors
 from qrscale.results.fit import Fit, sample_facts
 lazy from qrscale.results.batch import Groups
 
@@ -42,11 +43,8 @@ def counterfactual(
 ) -> Estimates:
     levels = read_levels(tau, fit.tau, level)
     fit.require_unchanged()
-    if new is None:
-        checks.refuse_unused("without new, since the fitted rows have their own", weights=weights)
     X = fit.sample.X if new is None else fit.design(new)
-    if weights is not None:
-        arrays.check_weights(weights := arrays.read_vector(weights, "weights", len(X)), "sampling")
+    weights = weights_of_new(new, weights)
     rows = _population(fit, X, fit.sample.weights if new is None else weights, "new")
 
     def statistic(state: State) -> np.ndarray:
@@ -54,7 +52,12 @@ def counterfactual(
         return _quantiles(rows, own, fit, state[0], levels)[:, None]
 
     found = _with_errors([fit], statistic, draws, cluster, seed)
-    described = fit.titled("Unconditional quantiles"), (counted(len(rows.codes), "row"), found[0])
+    described = (
+        fit.titled(
+            "Unconditional quantiles" + " without the limits" * isinstance(fit, CensoredFit)
+        ),
+        (counted(len(rows.codes), "row"), found[0]),
+    )
     return Estimates(*described, found[1], (fit.response,), levels, *found[2:], level)
 
 
@@ -96,7 +99,7 @@ def read_levels(tau: Any, grid: np.ndarray, level: float) -> np.ndarray:
     levels, grid = arrays.read_tau(DECILES if tau is None else tau), np.unique(grid)
     if np.diff([0, *grid, 1]).max() > WIDEST_GAP:
         raise ValueError(
-            "unconditional quantiles need a grid with no gap over 0.05, "
+            "unconditional quantiles need a grid with no gap over 0.05 between 0 and 1, "
             "such as np.arange(1, 100) / 100"
         )
     if levels.min() < grid[0] - 1e-12 or levels.max() > grid[-1] + 1e-12:
@@ -137,6 +140,15 @@ def _with_errors(
     if draws == 0:
         checks.refuse_unused("with draws=0", cluster=cluster, seed=seed)
         return "no errors", (), values, *without_errors(values.shape)
+    for fit in fits:
+        if (
+            round(fit.n_rows * np.minimum(fit.tau, 1 - fit.tau).min(), 9) < 1
+            and not fit.sample.weighted
+        ):
+            raise ValueError(
+                f"{counted(fit.n_rows, 'row')} are too few to resample at the ends of this grid; "
+                "take one such as np.arange(1, 20) / 20"
+            )
     # Under one seed a cluster has one weight in every group. Rows must not share theirs.
     seed = settled_seed(fits[0].sample, seed)
     require_request(draws, "weighted", seed)

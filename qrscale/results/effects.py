@@ -9,7 +9,7 @@ from qrscale.inputs.messages import listing
 from qrscale.inputs.relations import parse_relations
 from qrscale.inputs.values import to_float
 from qrscale.results import checks
-from qrscale.results.estimates import Estimates, without_errors
+from qrscale.results.estimates import Estimates, weights_of_new, without_errors
 from qrscale.results.fit import Fit, sample_facts
 from qrscale.results.summary import summarize
 lazy from qrscale.inputs.formula.changes import average_changes
@@ -36,11 +36,14 @@ def contrast(fit: Fit, combination: Any, **options: Any) -> Estimates:
     return replace(found, values=found.values - offsets)
 
 
-def marginal_effects(fit: Fit, variables: Any, new: Any, **options: Any) -> Estimates:
+def marginal_effects(
+    fit: Fit, variables: Any, new: Any, weights: Any = None, **options: Any
+) -> Estimates:
     if fit.source.model is None:
         raise ValueError("marginal effects need a formula; after `fit`, use `contrast`")
     fit.require_unchanged()
-    changes, notes = average_changes(fit.source, variables, new, fit.sample.weights)
+    own, theirs = fit.sample.weights, weights_of_new(new, weights)
+    changes, notes = average_changes(fit.source, variables, new, own if new is None else theirs)
     matrix = np.array(list(changes.values()))
     if (offered := fit.source.offered) is not None:
         matrix = matrix[:, np.isin(offered, fit.names)]

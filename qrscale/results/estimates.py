@@ -7,6 +7,8 @@ import numpy as np
 lazy import pandas as pd
 
 from qrscale.inference.covariance import Covariance
+from qrscale.inputs.arrays import check_weights, read_vector
+from qrscale.inputs.frames import as_table, select
 from qrscale.results.fit import BROOM, tidy
 from qrscale.results.statistics import Interval, Tabulated, band_critical
 from qrscale.results.stored import Stored
@@ -66,3 +68,16 @@ class Estimates(Stored, Tabulated):
 def without_errors(shape: tuple[int, ...]) -> tuple[Covariance, np.ndarray]:
     """The covariance and the degrees of freedom of estimates (k, terms) that have none."""
     return Covariance(np.full((*shape, 1), np.nan), np.eye(shape[0])), np.full(shape, np.nan)
+
+
+def weights_of_new(new: Any, weights: Any) -> np.ndarray | None:
+    """Given as one for each row of `new`, or as the name of one of its columns."""
+    if weights is None:
+        return None
+    if new is None:
+        raise ValueError("weights are for the rows of new; the fitted rows have their own")
+    if isinstance(weights, str):
+        weights = select(as_table(new, "new"), [weights], "new").iloc[:, 0]
+    rows = np.shape(new)[0] if np.ndim(new) == 2 else len(as_table(new, "new"))
+    check_weights(weights := read_vector(weights, "weights", rows), "sampling")
+    return weights

@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from qrscale.backend.blas import serial_blas
+from qrscale.inference.hessians import heaped_quantiles
 from qrscale.inference.inverse import STRAYED, Inverse
 from qrscale.inference.moments import Moments
 from qrscale.inference.robust_sets import accepted_pieces, score_tests
+from qrscale.inference.rows import Rows
 from qrscale.inputs.formula.instruments import Instrumented
 from qrscale.inputs.options import Options
 from qrscale.inputs.sample import Sample
@@ -45,9 +47,15 @@ class InstrumentedFit(MomentFit):
         instruments[np.ix_(live, self.endogenous)] = self._inverse.projected
         return Moments(instruments[:, self.kept], np.outer([-np.inf, np.inf], np.ones(self.n_rows)))
 
+    @cached_property
+    def heaped(self) -> np.ndarray:
+        """(k,) where many rows lie exactly on the plane."""
+        return heaped_quantiles(Rows(self.estimate))
+
     def test_endogenous(self, values: Any = 0, *, cluster: Any = None, lags: Any = None) -> FTest:
         """Test these values of the endogenous coefficients, however weak the instruments."""
         given, shape = to_float(values, "values"), (self.tau.size, int(self.endogenous.sum()))
+        given = given[:, None] if given.shape == shape[:1] and shape[1] == 1 else given
         if given.shape not in ((), shape[1:], shape) or not np.isfinite(given).all():
             raise ValueError(f"values must be finite, with shape (), {shape[1:]} or {shape}")
         tau = self.tau.reshape(-1)
@@ -92,10 +100,18 @@ class InstrumentedFit(MomentFit):
                 f"the instruments are weak {checks.at(tau, weak)}, with a first-stage F of "
                 f"{self.strength:.3g}: standard errors may mislead, but `confidence_set` holds"
             )
+        yield from self._heap_caveats()
         if (strayed := self.wald > STRAYED).any():
             yield (
                 f"no coefficient was found to balance the instruments {checks.at(tau, strayed)}: "
                 "the estimate is the nearest, and `confidence_set` says what the data allow"
+            )
+
+    def _heap_caveats(self) -> Iterator[str]:
+        if self.heaped.any():
+            yield (
+                f"many rows lie on the fit {checks.at(self.tau.reshape(-1), self.heaped)}, but "
+                "the model needs a continuous response: estimates and sets there may be wrong"
             )
 
     @cached_property
@@ -104,6 +120,7 @@ class InstrumentedFit(MomentFit):
 
     def _tests(self, cluster: Any, lags: Any) -> Callable[..., tuple[np.ndarray, float]]:
         rows = checks.rows_of(self)
+        checks.announce(self._heap_caveats())
         if lags is not None:
             checks.require_series(self, "lags", lags, 0, cluster)
         if len(ways := checks.ways_of(self, cluster)) > 1:

@@ -12,7 +12,7 @@ from qrscale.inference.covariance import Covariance, bridge
 from qrscale.inference.density import BANDWIDTHS
 from qrscale.inference.rows import Rows, chunks
 from qrscale.inference.support import Support, support_of
-from qrscale.inputs.messages import counted
+from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.options import ON_HOST, require_choice
 from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.sizes import lengths
@@ -160,8 +160,11 @@ def summarize_quietly(
     jackknife: Any = None,
     lags: int | None = None,
     block: int | None = None,
+    **unknown: Any,
 ) -> Summary:
     """`summarize`, for a caller that warns of the notes, and may have the fit's `rows`."""
+    if unknown:
+        raise TypeError(f"summary has no option {listing(list(unknown))}")
     require_choice("se", se, METHODS)
     require_choice("bandwidth", bandwidth, BANDWIDTHS)
     checks.require_level(level)

@@ -38,7 +38,7 @@ def average_changes(
         if not len(frame) or np.isnan(model.design(frame, "raise", sparse=True).sum()):
             raise ValueError("new must have rows, and none that lacks a value")
         frame = _conformed(model, frame)
-    weights = np.ones(len(frame)) if weights is None or new is not None else weights
+    weights = np.ones(len(frame)) if weights is None else weights
     changes, notes = {}, []
     for name in _chosen(model, fitted, variables, notes):
         rows, shares = _distinct(model, frame, name, weights)

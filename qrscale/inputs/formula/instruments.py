@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrscale.inputs.formula.expressions import STRING_OR_BACKTICKS
+from qrscale.inputs.formula.expressions import STRING_OR_BACKTICKS, variables_of
+from qrscale.inputs.formula.model import Model
 from qrscale.inputs.formula.read import read_formula
 from qrscale.inputs.formula.smooths import has_curve
 from qrscale.inputs.messages import counted, listing
@@ -62,6 +63,20 @@ def read_instrumented(formula: str, table: Any, weights: Any, weight_type: str) 
             f"{listing(names)} must have {counted(len(names), 'instrument')} or more, "
             f"outside the other terms; got {excluded.sum()}"
         )
+    _require_endogenous_variables(source.model, theirs.model)
     source = replace(source, model=replace(source.model, formula=formula))
     sample = sample.redesigned(as_dense, sample.names)
     return Instrumented(sample, source, endogenous, as_dense(other.X[:, excluded]))
+
+
+def _require_endogenous_variables(model: Model, reduced: Model) -> None:
+    """What is computed from an endogenous variable is endogenous too."""
+    exogenous = [{name for name, _ in parts} for _, parts in reduced.blocks]
+    for _, parts in model.blocks:
+        term = dict(parts)
+        variables = variables_of(model.factors[name] for name in term)
+        if set(term) not in exogenous and variables.keys() <= reduced.variables.keys():
+            raise ValueError(
+                f"{':'.join(term)} is endogenous, but its variables are also in the instruments or "
+                "the other terms; put all terms with it in the bracket, as in [d + d:x ~ z + z:x]"
+            )
