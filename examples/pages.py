@@ -7,8 +7,14 @@ from tempfile import TemporaryDirectory
 import matplotlib.pyplot as plt
 from common import IMAGES, save
 
-for page in "combining", "centiles", "wages":
+
+def drawn_by(page):
     text = (IMAGES.parent / f"{page}.md").read_text(encoding="utf-8")
     with TemporaryDirectory() as folder, chdir(folder):
         exec("".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)), {})
-    save(plt.gcf(), page)
+    return plt.gcf()
+
+
+save(drawn_by("combining"), "combining")
+save(drawn_by("centiles"), "centiles")
+save(drawn_by("wages"), "wages")

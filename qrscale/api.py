@@ -27,7 +27,8 @@ from qrscale.models import (
     solve_windows,
 )
 from qrscale.results.batch import Groups, LassoPath, Stack
-from qrscale.results.fit import Fit, Result
+from qrscale.results.fit import Fit
+from qrscale.results.result import Result
 lazy from qrscale.inputs import files, parquet
 lazy from qrscale.inputs.factors import Factor, read_absorb
 lazy from qrscale.inputs.formula.instruments import read_instrumented, split_at_bracket

@@ -19,7 +19,7 @@ from qrscale.inputs.sample import Sample
 from qrscale.inputs.sparsity import side_by_side
 from qrscale.models import solve_quantiles
 from qrscale.models.selection import chosen_penalty
-from qrscale.results.fit import rearranged
+from qrscale.results.result import rearranged
 
 # scikit-learn's names for linear programming solvers, and the method of the same kind.
 SOLVERS = {

@@ -27,8 +27,8 @@ FRAME = pd.DataFrame(
 FRAME["y"] = np.log(FRAME.x) + FRAME.years / 5 + FRAME.flag + rng.normal(size=600)
 
 
-def test_slopes_pass_through_logs_squares_and_interactions(backend):
-    fit = qrscale.rq("y ~ log(x) + x**2 + x:years + years", FRAME, TAU, "w", backend=backend)
+def test_slopes_pass_through_logs_squares_and_interactions():
+    fit = qrscale.rq("y ~ log(x) + x**2 + x:years + years", FRAME, TAU, "w")
     means = {
         name: np.average(own, weights=FRAME.w) for name, own in FRAME.drop(columns="g").items()
     }

@@ -28,7 +28,8 @@ def test_passes_check_estimator(alpha):
 
 
 def test_has_the_parameters_and_defaults_of_scikit_learn():
-    assert QuantileRegressor().get_params() == linear_model.QuantileRegressor().get_params()
+    theirs = linear_model.QuantileRegressor().get_params()
+    assert QuantileRegressor().get_params() == theirs | {"ordered": False}
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])

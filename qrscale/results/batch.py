@@ -17,7 +17,8 @@ from qrscale.inputs.values import require_finite, to_float
 from qrscale.models import Solution
 from qrscale.results import tables
 from qrscale.results.dependence import warn_of_undetermined
-from qrscale.results.fit import Fit, Result
+from qrscale.results.fit import Fit
+from qrscale.results.result import Result
 lazy from qrscale.inputs.group_keys import find_groups, number_groups, read_keys
 lazy from qrscale.results.batch_bootstrap import BatchBootstrap, bootstrap_batch
 lazy from qrscale.results.batch_plots import plot_batch, plot_path

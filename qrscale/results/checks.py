@@ -14,7 +14,8 @@ from qrscale.inference.rows import Rows
 from qrscale.inference.support import THIN_TAIL, Support
 from qrscale.inputs.frames import column_names, is_frame, select
 from qrscale.inputs.messages import listing
-lazy from qrscale.results.fit import Fit, Result
+lazy from qrscale.results.fit import Fit
+lazy from qrscale.results.result import Result
 
 FEW_CLUSTERS = 10
 

@@ -20,7 +20,8 @@ from qrscale.results.bootstrap import Bootstrap, bootstrap_quietly, require_requ
 from qrscale.results.censored import CensoredFit
 from qrscale.results.dependence import breaks
 from qrscale.results.estimates import Estimates, weights_of_new, without_errors
-from qrscale.results.fit import Fit, sample_facts
+from qrscale.results.fit import Fit
+from qrscale.results.result import sample_facts
 lazy from qrscale.results.batch import Groups
 
 DECILES = np.arange(1, 10) / 10

@@ -10,7 +10,8 @@ from qrscale.inputs.relations import parse_relations
 from qrscale.inputs.values import to_float
 from qrscale.results import checks
 from qrscale.results.estimates import Estimates, weights_of_new, without_errors
-from qrscale.results.fit import Fit, sample_facts
+from qrscale.results.fit import Fit
+from qrscale.results.result import sample_facts
 from qrscale.results.summary import summarize
 lazy from qrscale.inputs.formula.changes import average_changes
 

@@ -9,7 +9,7 @@ lazy import pandas as pd
 from qrscale.inference.covariance import Covariance
 from qrscale.inputs.arrays import check_weights, read_vector
 from qrscale.inputs.frames import as_table, select
-from qrscale.results.fit import BROOM, tidy
+from qrscale.results.result import BROOM, tidy
 from qrscale.results.statistics import Interval, Tabulated, band_critical
 from qrscale.results.stored import Stored
 lazy from qrscale.results.plots import plot_estimates

@@ -19,7 +19,8 @@ lazy from qrscale.inputs.formula.arithmetic import instants, real
 lazy from qrscale.inputs.formula.variables import conformed
 lazy from qrscale.results.distribution import Distribution
 lazy from qrscale.results.estimates import Estimates
-lazy from qrscale.results.fit import Fit, Result
+lazy from qrscale.results.fit import Fit
+lazy from qrscale.results.result import Result
 
 PANEL_INCHES = (3.0, 2.2)
 TITLE_WIDTH = 32  # characters that fit over a panel

@@ -18,7 +18,8 @@ from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.sizes import lengths
 from qrscale.models import solve_sample
 from qrscale.results import checks
-from qrscale.results.fit import Fit, sample_facts
+from qrscale.results.fit import Fit
+from qrscale.results.result import sample_facts
 from qrscale.results.sandwiches import errors_of
 from qrscale.results.statistics import Interval, Tabulated, band_critical, critical
 from qrscale.results.stored import Stored
