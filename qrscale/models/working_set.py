@@ -23,6 +23,7 @@ NEARLY = 0.85  # of its penalty: a column whose product is this large may yet le
 LOOSE_ROUNDS = 6  # more seldom find a column that the first exact round would not
 LOOSE_TOL = 0.05  # a looser dual misses columns, and a tighter one costs an exact one's time
 CHAINS = 2  # of a path, for the threads: every other penalty is nearly as good a start
+NEAR = 0.6  # of the penalty before: after a longer step, far too many columns would seem likely
 MARGIN = 1e-7  # of the largest product that a column could have: far above the dual's rounding
 
 
@@ -46,10 +47,11 @@ def solve_wide(
     method = "ipm" if solver.method == "auto" else solver.method
 
     def solve(chain: np.ndarray) -> Solution:
-        solutions, dual = [], None
+        solutions, dual, before = [], None, np.inf
         for one in (members.take([member]) for member in chain):
             own_y, own_penalty = (of_members(part, one.variant)[0] for part in (y, penalty))
-            solution, dual = Lasso(X, own_y, w, own_penalty, one.tau).solve(method, dual)
+            near, before = dual if own_penalty.sum() >= NEAR * before else None, own_penalty.sum()
+            solution, dual = Lasso(X, own_y, w, own_penalty, one.tau).solve(method, near)
             solutions.append(solution)
         return joined(solutions)
 
