@@ -44,17 +44,19 @@ class CensoredFit(MomentFit):
         """Each quantile as a plain fit of its rows within the limits, which is what is resampled.
 
         The other rows are emptied but stay, so that a draw weights a row alike at every quantile.
+        Responses at a limit move away, or their heap would hold the draws back.
         """
         estimate = self.estimate
         X, y, zero = estimate.sample.X, self.sample.y, Rows(estimate).zero
         for t in np.flatnonzero(self._identified).tolist():
             fitted = X @ estimate.coef[t]
             inside = (self.limits[0] + zero[t] < fitted) & (fitted < self.limits[1] - zero[t])
-            far = abs(y - fitted)[inside].mean()
+            far = np.ptp(y)
+            moved = y + far * (y >= self.limits[1]) - far * (y <= self.limits[0])
             sample = replace(
                 self.sample,
                 X=X * inside[:, None],
-                y=np.where(inside, y, far),
+                y=np.where(inside, moved, far),
                 names=estimate.sample.names,
             )
             yield (
