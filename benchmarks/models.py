@@ -104,7 +104,7 @@ def sparse_truth(n: int, p: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.
 
 def folds() -> Iterator[str]:
     yield report.header("cross-validated lasso", "time", "the loop in quantreg", "ratio")
-    for n, p in (300, 400), (2_000, 50), (20_000, 50):
+    for n, p in (300, 400), (2_000, 50), (10_000, 30):
         X, y, _ = sparse_truth(n, p, 0)
         own = seconds(partial(qrscale.fit, X, y, penalty="cv", backend="numpy"))
         penalties = qrscale.lasso_path(X, y, backend="numpy").penalty

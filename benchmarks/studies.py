@@ -120,8 +120,8 @@ STUDIES: dict[str, Callable] = {
     "censored, bootstrap": partial(censored, se="boot", draws=DRAWS),
     "instrument": sandwich,
     "instrument, clusters": partial(sandwich, cluster=True),
-    "robust set, weak instrument": partial(robust, strength=0.05),
-    "robust set, clusters": partial(robust, strength=0.05, cluster=True),
+    "robust test, weak instrument": partial(robust, strength=0.05),
+    "robust test, weak instrument, clusters": partial(robust, strength=0.05, cluster=True),
     "series, 10 lags": partial(series, lags=10),
     "series, blocks of 20": partial(series, se="boot", block=20, draws=DRAWS),
 }
