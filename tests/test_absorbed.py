@@ -208,3 +208,11 @@ def test_the_command_absorbs_and_clusters_in_two_ways(panel, tmp_path, capsys):
         cluster=["firm", "year"], jackknife="year"
     )
     assert capsys.readouterr().out.strip() == str(summary).strip()
+
+
+@pytest.mark.parametrize("slope", ["C(q)", "kind"])
+def test_a_category_is_no_slope(slope):
+    q = np.arange(60) % 3
+    frame = pd.DataFrame({"y": np.sin(np.arange(60)), "firm": np.arange(60) // 12, "q": q})
+    with pytest.raises(ValueError, match="cross categories instead"):
+        qrscale.rq(f"y ~ 1 | firm[{slope}]", frame.assign(kind=pd.Categorical(q)))

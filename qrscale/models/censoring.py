@@ -42,8 +42,8 @@ def solve_censored(
     copies = w[live] if sample.weight_type == "frequency" else w[live] ** 0
     n = copies.sum()
     least = max(min(ROWS_PER_COLUMN * X.shape[1], ENOUGH_SHARE * n), LEAST_SHARE * n)
-    whitener = whiten(X).whitener
-    rows = X, X @ whitener, whitener, sample.y[live], w[live], *limits[:, live]
+    whitener, (lower, upper) = whiten(X).whitener, limits[:, live]
+    rows = X, X @ whitener, whitener, sample.y[live], w[live], lower, upper
 
     def solve(t: int) -> tuple[np.ndarray, float, np.ndarray]:
         own = Powell(*rows, tau[t], options)

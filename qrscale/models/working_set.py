@@ -47,7 +47,8 @@ def solve_wide(
     method = "ipm" if solver.method == "auto" else solver.method
 
     def solve(chain: np.ndarray) -> Solution:
-        solutions, dual, before = [], None, np.inf
+        solutions, before = [], np.inf
+        dual: np.ndarray | None = None
         for one in (members.take([member]) for member in chain):
             own_y, own_penalty = (of_members(part, one.variant)[0] for part in (y, penalty))
             near, before = dual if own_penalty.sum() >= NEAR * before else None, own_penalty.sum()

@@ -52,14 +52,13 @@ def counterfactual(
         own = state[1] if new is None else weights
         return _quantiles(rows, own, fit, state[0], levels)[:, None]
 
-    found = _with_errors([fit], statistic, draws, cluster, seed)
-    described = (
-        fit.titled(
-            "Unconditional quantiles" + " without the limits" * isinstance(fit, CensoredFit)
-        ),
-        (counted(len(rows.codes), "row"), found[0]),
+    method, notes, values, covariance, df = _with_errors([fit], statistic, draws, cluster, seed)
+    latent = " without the limits" * isinstance(fit, CensoredFit)
+    title, facts = (
+        fit.titled(f"Unconditional quantiles{latent}"),
+        (counted(len(rows.codes), "row"), method),
     )
-    return Estimates(*described, found[1], (fit.response,), levels, *found[2:], level)
+    return Estimates(title, facts, notes, (fit.response,), levels, values, covariance, df, level)
 
 
 def decomposition(
@@ -89,10 +88,11 @@ def decomposition(
         composition = later - between if base else between - earlier
         return np.column_stack([later - earlier, composition, later - earlier - composition])
 
-    method, *found = _with_errors(fits, statistic, draws, cluster, seed)
+    method, notes, values, covariance, df = _with_errors(fits, statistic, draws, cluster, seed)
     title = groups.titled(f"Decomposition of {keys[1]} less {keys[0]}")
     facts = *sample_facts(groups.sample), f"composition at the coefficients of {keys[base]}", method
-    return Estimates(title, facts, (*groups.caveats(), *found[0]), TERMS, tau, *found[1:], level)
+    notes = (*groups.caveats(), *notes)
+    return Estimates(title, facts, notes, TERMS, tau, values, covariance, df, level)
 
 
 def read_levels(tau: Any, grid: np.ndarray, level: float) -> np.ndarray:

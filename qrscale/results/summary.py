@@ -228,7 +228,11 @@ def _periods(fit: Fit, rows: Rows, jackknife: Any) -> np.ndarray:
     if isinstance(distinct[0], str):
         raise ValueError(f"jackknife must give numbers or dates; got the text {distinct[0]!r}")
     if (fit.panel.by_level(periods) == periods * fit.panel.by_level(np.ones(len(periods)))).all():
-        raise ValueError("jackknife must give the time, but it is constant within each level")
+        raise ValueError(
+            "jackknife must give the time, but it is constant within each level of the largest "
+            "factor. That factor's levels are the shortest, so they are halved: give what orders "
+            "their rows, such as the firms within a year"
+        )
     return periods
 
 

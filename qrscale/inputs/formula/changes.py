@@ -39,7 +39,8 @@ def average_changes(
             raise ValueError("new must have rows, and none that lacks a value")
         frame = _conformed(model, frame)
     weights = np.ones(len(frame)) if weights is None else weights
-    changes, notes = {}, []
+    changes = {}
+    notes: list[str] = []
     for name in _chosen(model, fitted, variables, notes):
         rows, shares = _distinct(model, frame, name, weights)
         if (levels := _levels(model, fitted[name])) is not None:

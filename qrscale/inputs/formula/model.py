@@ -119,6 +119,10 @@ class Model:
             return found
 
         def slope(name: str) -> np.ndarray:
+            if called(self.factors[name].tree) in (category, hashed) or is_categorical(value(name)):
+                raise ValueError(
+                    f"the slope {name!r} must be numbers; cross categories instead, as in firm:q"
+                )
             layout.require_finite(
                 numbers := real(value(name), f"the slope {name!r}", rows), name, rows
             )
