@@ -1,6 +1,7 @@
 """A stand-in for scikit-learn's QuantileRegressor."""
 
 import warnings
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -191,6 +192,8 @@ class QuantileRegressorCV(QuantileRegressor):
         splits = [
             tuple(map(np.asarray, pair)) for pair in splitter.split(sample.X, sample.y, groups)
         ]
+        if sample.weights is not None and not (sample.weights % 1).any():
+            sample = replace(sample, weight_type="frequency")  # as scikit-learn takes them
         penalty = chosen_penalty(sample, tau.reshape(-1), options, Penalty(rule="cv", folds=splits))
         alpha = penalty[:, int(self.fit_intercept) :] / _total_weight(sample)
         self.alpha_ = alpha.reshape(*tau.shape, -1)

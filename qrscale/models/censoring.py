@@ -38,7 +38,8 @@ def solve_censored(
     naive = solve_quantiles(sample.X, sample.y, sample.weights, tau, options).coef
     w = np.ones(sample.n_rows) if sample.weights is None else sample.weights
     kept, live = ~np.isnan(naive[0]), w > 0
-    X, options = sample.X[live][:, kept], replace(options, progress=False)
+    # Each refit has other rows, for which JAX would compile anew.
+    X, options = sample.X[live][:, kept], replace(options, progress=False, backend="numpy")
     copies = w[live] if sample.weight_type == "frequency" else w[live] ** 0
     n = copies.sum()
     least = max(min(ROWS_PER_COLUMN * X.shape[1], ENOUGH_SHARE * n), LEAST_SHARE * n)

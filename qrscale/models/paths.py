@@ -116,7 +116,7 @@ class Paths:
 
     def strengths(self, units: np.ndarray, held: np.ndarray) -> np.ndarray:
         """(m, k) multiples of the `units`, from where no column has entered to where most have."""
-        wide = 2 * np.count_nonzero(units) > np.count_nonzero(self.w)
+        wide = 2 * np.count_nonzero(units) > self.effective_rows
         least = self.useless_score * (WIDE_FAINT if wide else FAINT)
         return np.geomspace(
             np.maximum(self.entering(units, held), LEAST_SPAN * least), least, STEPS
