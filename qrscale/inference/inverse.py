@@ -9,6 +9,7 @@ import numpy as np
 
 from qrscale.design.whitening import whiten
 from qrscale.inference.moments import densities, half_widths
+from qrscale.inference.rows import ZERO_BESIDE_SPREAD, ZERO_BESIDE_TERMS
 from qrscale.inputs.messages import listing
 from qrscale.inputs.options import Options
 from qrscale.inputs.sample import Sample
@@ -52,7 +53,7 @@ class Inverse:
             raise ValueError("iv needs an intercept, or another exogenous term")
         if not whiten(np.hstack([self.X, self.D])).kept.all():
             raise ValueError(f"{listing(names)} is collinear with the other terms")
-        self.Z = self._orthonormal(self._beyond(self._orthonormal(self.X), Z[:, informative]))
+        self.Z = self._orthonormal(self._beyond(self._basis, Z[:, informative]))
         self.first_stage = self.Z.T * self.w @ self.D
         if informative.sum() < len(names) or not self.strength > 1e-20:
             raise ValueError(
@@ -69,7 +70,7 @@ class Inverse:
     @cached_property
     def _unexplained(self) -> np.ndarray:
         """(n, 1 + d) y and D, beyond the exogenous columns."""
-        return self._beyond(self._orthonormal(self.X), np.column_stack([self.y, self.D]))
+        return self._beyond(self._basis, np.column_stack([self.y, self.D]))
 
     @cached_property
     def strength(self) -> float:
@@ -103,7 +104,9 @@ class Inverse:
             planes = solve_design(design, y, self.weights, members, solver, self.options, None).coef
             for coef, own in zip(np.nan_to_num(planes), y, strict=True):
                 resid = own - design @ coef
-                rounding = 1e-10 * abs(resid).mean() + 2.0**-46 * abs(own).mean()
+                rounding = (
+                    ZERO_BESIDE_SPREAD * abs(resid).mean() + ZERO_BESIDE_TERMS * abs(own).mean()
+                )
                 yield coef, resid * (abs(resid) > rounding)
 
     def partialled(

@@ -9,14 +9,12 @@ from qrscale.inference.covariance import Covariance
 from qrscale.inference.density import bandwidth
 from qrscale.inference.hessians import WIDEST, is_heap
 from qrscale.inference.rows import Rows
+from qrscale.inference.sandwich import SINGULAR
 from qrscale.inference.scores import meat_of
 
-WIDER = (
-    1.5  # than the bandwidth of a plain fit: the density also measures the instruments' strength
-)
+WIDER = 1.5  # than a plain fit's bandwidth: the density also measures the instruments' strength
 DF_PER_NEAR_ROW = 0.5  # so t allows for a density that is counted from so many rows
 LEAST_DF = 4
-SINGULAR = 1e-12  # least singular value over the greatest; in whitened columns that is rounding
 
 
 class Moments(NamedTuple):

@@ -16,7 +16,7 @@ from qrscale.design.whitening import whiten
 from qrscale.inputs.options import Options
 from qrscale.inputs.sample import Sample
 from qrscale.models.single import solve_quantiles
-from qrscale.screening.direct import Solution
+from qrscale.screening.direct import Solution, unproven
 from qrscale.simplex.crossover import nearest_vertex
 
 SAFE_MARGIN = 0.05  # by which a row's chance of being censored must leave room for the quantile
@@ -59,8 +59,8 @@ def solve_censored(
 
     with (backend := Backend(options.progress)).scope():
         coef, losses, left_open = zip(*backend.map(solve, range(len(tau)), "solving"), strict=True)
-    naive[:, kept], no = coef, np.zeros(len(tau), bool)
-    solution = Solution(naive, np.array(losses), np.full(len(tau), np.inf), no, no)
+    naive[:, kept] = coef
+    solution = unproven(naive)._replace(objective=np.array(losses))
     return solution, np.flatnonzero(kept)[np.any(left_open, axis=0)]
 
 

@@ -48,11 +48,11 @@ class CensoredFit(MomentFit):
         """
         estimate = self.estimate
         X, y, zero = estimate.sample.X, self.sample.y, Rows(estimate).zero
+        far = np.ptp(y)
+        moved = y + far * (y >= self.limits[1]) - far * (y <= self.limits[0])
         for t in np.flatnonzero(self._identified).tolist():
             fitted = X @ estimate.coef[t]
             inside = (self.limits[0] + zero[t] < fitted) & (fitted < self.limits[1] - zero[t])
-            far = np.ptp(y)
-            moved = y + far * (y >= self.limits[1]) - far * (y <= self.limits[0])
             sample = replace(
                 self.sample,
                 X=X * inside[:, None],

@@ -18,11 +18,11 @@ from qrscale.inputs.formula.instruments import Instrumented
 from qrscale.inputs.options import Options
 from qrscale.inputs.sample import Sample
 from qrscale.inputs.values import to_float
-from qrscale.models import Solution
 from qrscale.results import checks
 from qrscale.results.fit import MomentFit
 from qrscale.results.hypotheses import FTest
 from qrscale.results.summary import summarize_quietly
+from qrscale.screening.direct import unproven
 
 # Staiger and Stock's 10, for a median. A tail has less to go by, in proportion to its rows.
 WEAK = 10
@@ -152,7 +152,6 @@ def fit_instrumented(given: Instrumented, tau: np.ndarray, options: Options) -> 
                     * (1 if inverse.weights is None else inverse.weights)
                 )
             )
-    no = np.zeros(tau.size, bool)
-    solution = Solution(coef, np.array(losses), np.full(tau.size, np.inf), no, no)
+    solution = unproven(coef)._replace(objective=np.array(losses))
     described = solution, tau[()], sample, source, options, None
     return InstrumentedFit(*described, endogenous, instruments, inverse.strength, wald)
