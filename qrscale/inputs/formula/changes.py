@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qrscale.inputs.columns import factorized, is_categorical, levels_of
+from qrscale.inputs.columns import factorized, levels_of
 from qrscale.inputs.formula.categories import category, hashed
 from qrscale.inputs.formula.expressions import called, columns_of
 from qrscale.inputs.formula.model import Model
@@ -113,11 +113,7 @@ def _levels(model: Model, column: pd.Series) -> list[Any] | None:
         if is_itself and is_call:
             break
     else:
-        if (
-            column.dtype.kind in "iuf"
-            and not is_categorical(column)
-            and not column.isin([0, 1]).all()
-        ):
+        if column.dtype.kind in "iuf" and not column.isin([0, 1]).all():
             return None
     return levels_of(factorized(column, str(column.name))[1])
 

@@ -119,13 +119,12 @@ class Model:
             return found
 
         def slope(name: str) -> np.ndarray:
-            if called(self.factors[name].tree) in (category, hashed) or is_categorical(value(name)):
+            given = value(name)
+            if called(self.factors[name].tree) in (category, hashed) or is_categorical(given):
                 raise ValueError(
                     f"the slope {name!r} must be numbers; cross categories instead, as in firm:q"
                 )
-            layout.require_finite(
-                numbers := real(value(name), f"the slope {name!r}", rows), name, rows
-            )
+            layout.require_finite(numbers := real(given, f"the slope {name!r}", rows), name, rows)
             return numbers
 
         return [
