@@ -56,6 +56,18 @@ def test_a_plane_well_within_a_mass_point_needs_no_band(kind, stream, monkeypatc
     assert fit.objective == pytest.approx(whole.objective, rel=1e-12)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_equal_rows_are_solved_as_one(weighted, monkeypatch):
+    (X, y), tau = heaped("counts"), np.array([0.05, 0.3, 0.37, 0.65, 0.95])
+    X, w = (2 * X).round(), np.random.default_rng(1).uniform(1, 3, ROWS) if weighted else None
+    whole = qrscale.fit(X, y, tau, w, preprocess=False)
+    monkeypatch.delattr(driver, "Refinement")
+    fit = qrscale.fit(X, y, tau, w)
+    assert faults(Problem(X, y * 1.0, tau, w), fit) == []
+    np.testing.assert_array_equal(fit.unique, whole.unique)
+    np.testing.assert_allclose(fit.coef, whole.coef, rtol=1e-12, atol=1e-14)
+
+
 def test_quantiles_at_the_edge_of_a_mass_point_fall_on_the_right_side():
     X, y = heaped("zeros in one group")
     X, y = X[X[:, 2] == 0, :2], y[X[:, 2] == 0]

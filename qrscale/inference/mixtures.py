@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-lazy import pandas as pd
 lazy from scipy.interpolate import make_interp_spline
 lazy from scipy.special import ndtri
 
+from qrscale.design.repeats import Repeats
 from qrscale.inference.rows import chunks, probe
 
 BINS = 2**14  # in which the values are counted, so that only those of a few bins are sorted
@@ -22,8 +22,8 @@ class Population(NamedTuple):
 
     @classmethod
     def of(cls, X: np.ndarray) -> Population:
-        codes = pd.DataFrame(X).groupby(list(range(X.shape[1])), sort=False).ngroup().to_numpy()
-        return cls(X[np.unique(codes, return_index=True)[1]], codes)
+        first, codes = Repeats.of(X)
+        return cls(X[first], codes)
 
     def quantiles(
         self, weights: np.ndarray | None, grid: np.ndarray, coef: np.ndarray, tau: np.ndarray

@@ -1,13 +1,14 @@
 """Reduce, solve and certify, and refine the members that failed."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qrscale.backend.loops import store
+from qrscale.design.dense import Dense
 from qrscale.design.rank import whiten_rows
+from qrscale.design.repeats import Repeats
 from qrscale.design.whitening import Whitening
 from qrscale.screening.attempt import Outcome, attempt
 from qrscale.screening.direct import Solution, unproven
@@ -27,6 +28,7 @@ from qrscale.screening.survey import Sample
 from qrscale.screening.whole import solve_whole
 
 REFINED_ROWS = 2**24  # of all the members that are refined in step: each keeps every row's reach
+MOST_LEFT = 0.5  # of the rows, once equal ones are merged: more are refined as quickly
 
 
 def solve_rows(
@@ -61,7 +63,7 @@ class Driver:
         for some in np.array_split(waiting, shares) if shares else ():
             for groups, plan in self._groups(some):
                 self._screen(groups, plan)
-        self.solver = replace(self.solver, backend=backend.for_stragglers())
+        self.solver = self.solver.for_stragglers()
 
     def solve_whole(self) -> None:
         if len(some := self._failed(self.everyone)):
@@ -113,7 +115,22 @@ class Driver:
                 (found.sample, found.coordinates, found.start.rhs_terms)
             )
             closely = self.closely or bool(coordinates.hides_slopes(terms).any())
-            self._refine(failed, sample, coordinates, plan._replace(closely=closely))
+            self._solve_merged(failed, sample)
+            if len(failed := self._failed(failed)):
+                self._refine(failed, sample, coordinates, plan._replace(closely=closely))
+
+    def _solve_merged(self, failed: np.ndarray, sample: Sample) -> None:
+        """Equal rows make mass points, which are gone when each set of them is one row."""
+        if not (self.rows.in_memory and _shows_repeats(sample, self.rows.shape[0])):
+            return
+        X, y, w = self.solver.backend.to_host(self.rows[:3])
+        first, _ = repeats = Repeats.of(X, y.T)
+        if repeats.share <= MOST_LEFT:
+            w = repeats.summed(np.ones_like(y[:1]) if w is None else w)
+            problem = self.members.take(failed), self.solver.for_stragglers(), self.tol
+            store(
+                self.solution, failed, solve_rows(Dense(X[first], y[:, first], w), *problem, True)
+            )
 
     def _refine(
         self, failed: np.ndarray, sample: Sample, coordinates: Coordinates, plan: Plan
@@ -141,3 +158,10 @@ class Driver:
                 self.rows, solver.backend, solver.constraints
             )
         return self.whitening
+
+
+def _shows_repeats(sample: Sample, n: int) -> bool:
+    """Whether as many sampled rows are equal as would be if all n came in pairs."""
+    live = sample.stands_for.ravel() > 0
+    repeats = Repeats.of(sample.rows.X[live], sample.rows.y[:, 0, live].T)
+    return repeats.share <= 1 - live.sum() / (2 * n)

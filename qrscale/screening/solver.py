@@ -1,7 +1,7 @@
 """Feeding members of any sizes to the kernel, a slice at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,9 @@ class Solver:
     backend: Backend
     method: str
     constraints: Inequalities | None = None
+
+    def for_stragglers(self) -> Solver:
+        return replace(self, backend=self.backend.for_stragglers())
 
     def method_for(self, rows: int, columns: int) -> str:
         if self.method != "auto":
