@@ -2,15 +2,17 @@
 
 import re
 from contextlib import chdir
+from shutil import copytree
 from tempfile import TemporaryDirectory
 
 import matplotlib.pyplot as plt
-from common import IMAGES, save
+from common import HERE, IMAGES, save
 
 
 def drawn_by(page):
     text = (IMAGES.parent / f"{page}.md").read_text(encoding="utf-8")
     with TemporaryDirectory() as folder, chdir(folder):
+        copytree(HERE, "examples")
         exec("".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)), {})
     return plt.gcf()
 
@@ -18,3 +20,4 @@ def drawn_by(page):
 save(drawn_by("combining"), "combining")
 save(drawn_by("centiles"), "centiles")
 save(drawn_by("wages"), "wages")
+save(drawn_by("papers"), "papers")

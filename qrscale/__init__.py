@@ -8,6 +8,7 @@ lazy from qrscale.expectiles import expectile
 lazy from qrscale.migration import load
 lazy from qrscale.quantile_process import process
 lazy from qrscale.results.batch import Batch
+lazy from qrscale.results.comparison import table
 lazy from qrscale.results.fit import Fit
 lazy from qrscale.results.stored import _restore  # noqa: F401
 lazy from qrscale.traceable import solve
@@ -28,4 +29,5 @@ __all__ = [
     "rolling",
     "rq",
     "solve",
+    "table",
 ]

@@ -52,6 +52,55 @@ def test_chosen_columns_on_given_axes():
     assert list(axes) == list(given)
 
 
+def titles(axes):
+    return [ax.get_title() for ax in axes]
+
+
+def heights(band):
+    return set(band.get_paths()[0].vertices[:, 1])
+
+
+def test_a_uniform_band_surrounds_the_pointwise_one():
+    fit = qrscale.rq("y ~ x", DATA, TAU)
+    summary = fit.summary(level=0.9)
+    for (ax,) in (fit.plot("x", band="uniform", level=0.9), summary.plot("x", band="uniform")):
+        outer, inner = ax.collections
+        assert outer.get_label() == "90% uniform band"
+        assert heights(outer) == set(np.array(summary.band())[..., 1].flat)
+        assert heights(inner) == {*summary.lower[:, 1], *summary.upper[:, 1]}
+    fits = qrscale.rq("y ~ x", DATA, TAU, by="kind")
+    band = fits.plot("x", band="uniform")[0].collections[1]
+    np.testing.assert_allclose(
+        sorted(heights(band)), np.sort(np.array(fits["b"].summary().band())[..., 1], axis=None)
+    )
+    with pytest.raises(ValueError, match="across='tau'"):
+        fits.plot(band="uniform", across="members")
+    with pytest.raises(ValueError, match="penalty"):
+        qrscale.rq("y ~ x", DATA, TAU, penalty=5).plot(band="uniform")
+
+
+def test_terms_are_chosen_by_their_variables_and_labelled():
+    fit = qrscale.rq("y ~ log(x) * C(kind) + z + I(z**2)", DATA)
+    both = ["C(kind)[T.b]", "log(x):C(kind)[T.b]"]
+    assert titles(fit.plot("kind", band=False)) == both
+    assert titles(fit.plot(["kind", "x"], band=False)) == [*both, "log(x)"]
+    assert titles(fit.plot("z", band=False)) == ["z"]
+    labelled = fit.plot("kind", band=False, labels={"kind": "Sort", "log(x)": "Size"})
+    assert titles(labelled) == ["Sort: b", "Size × Sort: b"]
+
+
+def test_dozens_of_dummies_are_left_out_unless_asked_for():
+    data = DATA.assign(shop=DATA.index % 18)
+    fit = qrscale.rq("y ~ C(shop) + x + kind", data)
+    axes = fit.plot(band=False)
+    assert titles(axes) == ["Intercept", "x", "kind[T.b]"]
+    assert axes[0].figure.get_suptitle() == "Not shown: C(shop) (17 terms)"
+    assert len(fit.plot("shop", band=False)) == 17
+    assert tuple(titles(fit.plot(band=False, ax=plt.subplots(4, 5)[1]))) == fit.names
+    alone = qrscale.rq("y ~ C(shop)", data).plot(band=False)
+    assert (len(alone), alone[0].figure.get_suptitle()) == (16, "Not shown: C(shop) (2 terms)")
+
+
 def test_collinear_columns_are_left_out():
     with pytest.warns(UserWarning, match="collinear"):
         fit = qrscale.rq("y ~ x + I(2 * x)", DATA, TAU)
@@ -125,6 +174,8 @@ def test_names_are_not_read_as_mathematics():
         (lambda fit: fit.plot([]), "no columns"),
         (lambda fit: fit.plot(ax=[None]), "ax must hold 3"),
         (lambda fit: fit.plot(band=False, se="ker"), "no use for 'se'"),
+        (lambda fit: fit.plot(band="none"), "band must be one of"),
+        (lambda fit: fit.plot(labels={"age": "Age"}), "nothing is called 'age'"),
         (lambda fit: fit.plot_lines(), "x must name the variable"),
         (lambda fit: fit.plot_lines("z"), "x must be a variable of the formula"),
         (lambda fit: fit.plot_lines("kind"), "column of numbers"),

@@ -326,11 +326,30 @@ def test_tables_show_quantiles_side_by_side_and_keep_names_as_text(monkeypatch):
     assert repr(summary).count("pseudo R1") == 3
     assert "<b>" not in summary._repr_html_()
     assert "&lt;b&gt;one" in summary._repr_html_()
-    assert "\n| \\[a\\|b\\] \\_50% | " in summary.to_markdown()
+    assert "\n| \\[a\\|b\\] \\_50% " in summary.to_markdown()
     assert "\\<b\\>" in summary.to_markdown()
     latex = summary.to_latex(digits=2)
-    assert "\n{[}a\\textbar{}b{]} \\_50\\% & " in latex
-    assert rf"\textbackslash{{}}input\{{x\}}\&\$ & {summary.coef[0, 2]:.2g} & " in latex
+    assert "\n{[}a{\\textbar}b{]} \\_50\\% " in latex
+    assert r"{\textbackslash}input\{x\}\&\$" in latex
+    assert f"{summary.coef[0, 2]:.2g}" in latex
+    assert f"{summary.coef[0, 2]:.4g}" not in latex
+
+
+def test_a_long_summary_prints_on_one_screen_and_exports_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    X, y, rng = simulate(1500)
+    data = {"y": y, "x": X[:, 1], "shop": rng.permutation(1500) % 30, "z": X[:, 2]}
+    fit = qrscale.rq("y ~ x + C(shop) + z", data, np.arange(2, 9) / 10)
+    lines = repr(summary := fit.summary("ker")).split("\n")
+    assert len(lines) <= 55
+    assert max(map(len, lines)) <= 80
+    assert lines[3].split() == ["tau=0.2", "tau=0.4", "tau=0.5", "tau=0.6", "tau=0.8"]
+    (last,) = (line.split() for line in lines if line.startswith("z "))
+    assert last[1:] == [f"{value:.4g}" for value in fit.coef[[0, 2, 3, 4, 6], -1]]
+    assert lines[-1] == "Only 5 of 7 columns and 21 of 32 rows are shown; to_frame() has all."
+    for whole in (summary.to_latex(), summary.to_markdown(), summary._repr_html_()):
+        assert "T.29" in whole
+        assert "= 0.7" in whole
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -119,6 +119,11 @@ class ByMember(Stored):
             raise ValueError(f"{self._batch._named([position])} has no {self.noun}{why}")
         return self._own[position]
 
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        """The key and the result of every member that has one."""
+        keys = list(self.keys)
+        return ((keys[i], result) for i, result in self._own.items())
+
     def _stacked(self, part: Callable[[Any], Any]) -> np.ndarray:
         parts = np.array([part(result) for result in self._own.values()])
         values = np.full((len(self._batch), *parts.shape[1:]), np.nan)
@@ -146,6 +151,10 @@ class BatchSummary(ByMember, Statistics):
     def cov(self) -> np.ndarray:
         """(B, k·p, k·p) covariances, each joint over quantiles."""
         return self._stacked(attrgetter("cov"))
+
+    def band(self, level: float | None = None) -> Interval:
+        """`Summary.band` of each member."""
+        return Interval(*self._stacked(lambda own: own.band(level)).swapaxes(0, 1))
 
     def to_frame(self) -> pd.DataFrame:
         """One tidy frame with broom's columns, led by the keys."""

@@ -11,8 +11,7 @@ from qrscale.inputs.values import to_float
 from qrscale.results import checks
 from qrscale.results.estimates import Estimates, weights_of_new, without_errors
 from qrscale.results.fit import Fit
-from qrscale.results.result import sample_facts
-from qrscale.results.summary import summarize
+from qrscale.results.summary import facts_of, summarize
 lazy from qrscale.inputs.formula.changes import average_changes
 
 
@@ -54,7 +53,7 @@ def marginal_effects(
 def _combined(
     fit: Fit, title: str, names: list[str], matrix: np.ndarray, notes: list[str], options: dict
 ) -> Estimates:
-    known, facts = np.nan_to_num(matrix), sample_facts(fit.sample)
+    known, facts = np.nan_to_num(matrix), facts_of(fit)
     if (dependence := fit.dependence) is not None:
         padded = np.pad(known, [(0, 0), (len(dependence.sizes) - len(fit.names), 0)])
         if (lost := dependence.breaks(padded)).any():

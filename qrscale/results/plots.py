@@ -1,7 +1,5 @@
 """Pictures of fits and distributions. Each function returns its matplotlib axes."""
 
-import textwrap
-from numbers import Integral
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -10,20 +8,24 @@ from matplotlib.colors import LinearSegmentedColormap
 
 from qrscale.inputs.arrays import constant_columns
 from qrscale.inputs.messages import listing
+from qrscale.inputs.options import require_choice
 from qrscale.inputs.sample import Sample
 from qrscale.inputs.sizes import lengths
 from qrscale.inputs.sparsity import as_dense, on_host
 from qrscale.results.dependence import breaks, determined
+from qrscale.results.panels import Panels
+from qrscale.results.terms import positions, terms_of
 lazy from qrscale.inference.panel import within_levels
 lazy from qrscale.inputs.formula.arithmetic import instants, real
 lazy from qrscale.inputs.formula.variables import conformed
 lazy from qrscale.results.distribution import Distribution
 lazy from qrscale.results.estimates import Estimates
 lazy from qrscale.results.fit import Fit
-lazy from qrscale.results.result import Result
+lazy from qrscale.results.summary import Summary, allows_errors
 
-PANEL_INCHES = (3.0, 2.2)
-TITLE_WIDTH = 32  # characters that fit over a panel
+BANDS = (True, False, "uniform")
+BAND_COLORS = {"uniform": "0.5", "pointwise": "C0"}
+LEGEND_INCHES = 2.2  # of an entry such as "95% pointwise band"
 MOST_POINTS = 20_000  # more make a blot and a slow figure, so they are binned
 MOST_CURVES = 10  # that a legend can tell apart
 MOST_MARKERS = 30  # more along one line run together
@@ -36,64 +38,72 @@ REFERENCE = {"color": "0.35", "linestyle": "--", "linewidth": 1}
 
 
 def plot_coefficients(
-    fit: Fit, columns: Any = None, *, band: bool = True, ax: Any = None, **summary_options: Any
+    fit: Fit,
+    columns: Any = None,
+    *,
+    band: bool | str = True,
+    labels: Any = None,
+    ax: Any = None,
+    **summary_options: Any,
 ) -> np.ndarray:
     """A panel for each coefficient across tau, with its band and the least-squares value.
 
-    `columns` are names or positions, and `ax` has one axes for each. A penalised fit has no band,
-    and a constrained or joint one only with se="boot".
+    A penalised fit has no band, and a constrained or joint one only with se="boot".
     """
-    if band not in (True, False):
-        raise ValueError(f"band must be True or False; got {band!r}")
+    require_choice("band", band, BANDS)
     fit.require_unchanged()
-    chosen = chosen_columns(fit, fit.kept, columns, ax)
+    panels = Panels.of(fit, fit.kept, columns, labels, ax)
     if summary_options and not band:
         raise ValueError(f"band=False leaves no use for {listing(list(summary_options))}")
-    tau, order = np.unique(fit.tau, return_index=True)
-    coef, least_squares = fit.solution.coef[order], _least_squares(fit)
-    if band := bool(summary_options) or (band and fit.penalty is None and fit.options.is_free):
-        summary = fit.summary(**summary_options)
-        drawn = summary.coef, summary.lower, summary.upper
-        coef, lower, upper = (np.atleast_2d(values)[order] for values in drawn)
-        band_label = f"{100 * summary.level:g}% pointwise band"
-
-    axes = titled_panels(fit, chosen, ax)
-    line = ".-" if len(tau) < MOST_MARKERS else "-"
-    for panel, j in zip(axes, chosen, strict=True):
-        panel.plot(tau, coef[:, j], line, color="C0", label="estimate")
-        if band:
-            draw_band(panel, tau, lower[:, j], upper[:, j], color="C0", label=band_label)
-        panel.axhline(least_squares[j], label="least squares", **REFERENCE)
-    return _finished(axes, ax is None)
+    if band is True and not summary_options:
+        band = allows_errors(fit, {})
+    shown = fit.summary(**summary_options) if band else fit
+    return _across_tau(panels, shown, band, _least_squares(fit))
 
 
-def plot_estimates(estimates: Estimates, columns: Any, ax: Any) -> np.ndarray:
-    chosen = chosen_columns(estimates, np.ones(len(estimates.names)), columns, ax)
-    tau, order = np.unique(estimates.tau, return_index=True)
-    drawn = estimates.coef, estimates.lower, estimates.upper, *estimates.band()
-    coef, *ends = (np.atleast_2d(values)[order] for values in drawn)
-    axes, line = titled_panels(estimates, chosen, ax), ".-" if len(tau) < MOST_MARKERS else "-"
-    for panel, j in zip(axes, chosen, strict=True):
-        panel.plot(tau, coef[:, j], line, color="C0", label="estimate")
-        for (lower, upper), color, kind in (
-            (ends[2:], "0.5", "uniform"),
-            (ends[:2], "C0", "pointwise"),
-        ):
-            label = f"{100 * estimates.level:g}% {kind} band"
-            draw_band(panel, tau, lower[:, j], upper[:, j], color=color, label=label)
-    return _finished(axes, ax is None)
+def plot_summary(
+    summary: Summary,
+    columns: Any = None,
+    *,
+    band: bool | str = True,
+    labels: Any = None,
+    ax: Any = None,
+) -> np.ndarray:
+    """It needs no rows of data, and so has no least-squares value."""
+    return _across_tau(Panels.of(summary.fit, summary.fit.kept, columns, labels, ax), summary, band)
 
 
-def _finished(axes: np.ndarray, with_legend: bool) -> np.ndarray:
-    for panel in axes:
+def plot_estimates(
+    estimates: Estimates, columns: Any, ax: Any, band: bool | str = "uniform", labels: Any = None
+) -> np.ndarray:
+    panels = Panels.of(estimates, np.ones(len(estimates.names)), columns, labels, ax)
+    return _across_tau(panels, estimates, band)
+
+
+def _across_tau(
+    panels: Panels, result: Any, band: bool | str, least_squares: np.ndarray | None = None
+) -> np.ndarray:
+    require_choice("band", band, BANDS)
+    tau, order = np.unique(result.tau, return_index=True)
+    limits = {"uniform": result.band()} if band == "uniform" else {}
+    limits |= {"pointwise": (result.lower, result.upper)} if band else {}
+    axes, line = panels.opened(), ".-" if len(tau) < MOST_MARKERS else "-"
+    for panel, j in zip(axes, panels.chosen, strict=True):
+        panel.plot(tau, np.atleast_2d(result.coef)[order, j], line, color="C0", label="estimate")
+        for kind, ends in limits.items():
+            lower, upper = (np.atleast_2d(end)[order, j] for end in ends)
+            label = f"{100 * result.level:g}% {kind} band"
+            draw_band(panel, tau, lower, upper, color=BAND_COLORS[kind], label=label)
+        if least_squares is not None:
+            panel.axhline(least_squares[j], label="least squares", **REFERENCE)
         low, high = panel.get_ylim()
         if low < 0 < high:
             panel.axhline(0, color="0.75", linewidth=0.8, zorder=0)
         panel.set(xlim=(0, 1), xlabel="τ")
-    if with_legend:
-        entries = axes[0].get_legend_handles_labels()
-        place = {"loc": "outside lower center", "ncols": 3 if len(axes) > 1 else 1}
-        axes[0].figure.legend(*entries, frameon=False, **place)
+    if panels.ax is None:
+        figure, entries = axes[0].figure, axes[0].get_legend_handles_labels()
+        ncols = int(figure.get_figwidth() // LEGEND_INCHES)
+        figure.legend(*entries, frameon=False, loc="outside lower center", ncols=ncols)
     return axes
 
 
@@ -177,33 +187,6 @@ def _axes(ax: Any) -> Any:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def chosen_columns(
-    result: Result | Estimates, usual: np.ndarray, columns: Any, ax: Any
-) -> list[int]:
-    chosen = _positions(result, np.flatnonzero(usual) if columns is None else columns, "columns")
-    if not chosen:
-        raise ValueError("there are no columns to draw")
-    if ax is not None and np.size(ax) != len(chosen):
-        raise ValueError(f"ax must hold {len(chosen)} axes, one for each column; got {np.size(ax)}")
-    return chosen
-
-
-def titled_panels(result: Result | Estimates, chosen: list[int], ax: Any) -> np.ndarray:
-    axes = panels(len(chosen)) if ax is None else np.ravel(ax)
-    for panel, j in zip(axes, chosen, strict=True):
-        title = textwrap.fill(result.names[j], TITLE_WIDTH)
-        panel.set_title(title, fontsize="medium", parse_math=False)
-    return axes
-
-
-def panels(count: int, inches: tuple[float, float] = PANEL_INCHES) -> np.ndarray:
-    across = count if count <= 3 else int(np.ceil(count**0.5))
-    down = -(-count // across)
-    size = across * inches[0], down * inches[1] + 0.8
-    figure = plt.figure(figsize=size, layout="constrained")
-    return np.array([figure.add_subplot(down, across, place + 1) for place in range(count)])
-
-
 def draw_band(
     ax: Any, x: Any, lower: np.ndarray, upper: np.ndarray, joined: bool = True, **style: Any
 ) -> None:
@@ -238,18 +221,6 @@ def _least_squares(fit: Fit) -> np.ndarray:
     return coef
 
 
-def _positions(fit: Result | Estimates, columns: Any, name: str) -> list[int]:
-    names, positions = fit.names, []
-    for column in [columns] if np.isscalar(columns) else columns:
-        if isinstance(column, Integral) and -len(names) <= int(column) < len(names):
-            positions.append(int(column) % len(names))
-        elif column in names:
-            positions.append(names.index(column))
-        else:
-            raise ValueError(f"{name}: the fit has no column {column!r}; it has {listing(names)}")
-    return positions
-
-
 # Each gives the name of x, its values, a grid of them, the design on that grid, and whether
 # other variables were held still.
 type Profile = tuple[str, np.ndarray, np.ndarray, np.ndarray, bool]
@@ -258,7 +229,9 @@ type Profile = tuple[str, np.ndarray, np.ndarray, np.ndarray, bool]
 def _along_column(fit: Fit, x: Any) -> Profile:
     X = as_dense(fit.sample.X)
     varying = [fit.names[j] for j in np.flatnonzero(~constant_columns(X))]
-    (j,) = _positions(fit, [_chosen_or_only(x, varying)], "x")
+    j, *others = positions(terms_of(fit), [_chosen_or_only(x, varying)], "x")
+    if others:
+        raise ValueError(f"x must name one column; {x!r} has {len(others) + 1}")
     design = np.tile([_middle(column) for column in X.T], (2, 1))
     design[:, j] = X[:, j].min(), X[:, j].max()
     return fit.names[j], X[:, j], design[:, j], design, len(varying) > 1

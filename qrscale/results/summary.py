@@ -25,6 +25,7 @@ from qrscale.results.statistics import Interval, Tabulated, band_critical, criti
 from qrscale.results.stored import Stored
 lazy from qrscale.inference.rank import rank_intervals
 lazy from qrscale.results.bootstrap import bootstrap_quietly
+lazy from qrscale.results.plots import plot_summary
 
 METHODS = (None, "nid", "iid", "ker", "rank", "boot")
 DEFAULT = "guarded nid"
@@ -131,10 +132,24 @@ class Summary(Stored, Tabulated):
         """One row for each quantile and term, with the columns of R's broom."""
         return self.fit.tidy_inference(self)
 
+    def plot(self, columns: Any = None, **options: Any) -> Any:
+        """`Fit.plot`, with these errors."""
+        return plot_summary(self, columns, **options)
+
     def _caption(self) -> tuple[str, list[str], list[str], dict[str, np.ndarray]]:
         fit = self.fit
-        facts = [*sample_facts(fit.sample), f"inference: {self.method}"]
+        facts = [*facts_of(fit), f"inference: {self.method}"]
         return fit.titled(), facts, [*fit.caveats(), *self.notes], {"pseudo R1": self.pseudo_r1}
+
+
+def facts_of(fit: Fit) -> list[str]:
+    """For the heading of what follows from it."""
+    return sample_facts(fit.sample) + ["not proven optimal"] * (not fit.solution.exact.all())
+
+
+def allows_errors(fit: Fit, options: dict[str, Any]) -> bool:
+    """A penalised fit has none, and a constrained or joint one only from the bootstrap."""
+    return fit.penalty is None and (fit.options.is_free or options.get("se") == "boot")
 
 
 def summarize(fit: Fit, se: str | None = None, **options: Any) -> Summary:
