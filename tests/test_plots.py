@@ -87,6 +87,8 @@ def test_terms_are_chosen_by_their_variables_and_labelled():
     assert titles(fit.plot("z", band=False)) == ["z"]
     labelled = fit.plot("kind", band=False, labels={"kind": "Sort", "log(x)": "Size"})
     assert titles(labelled) == ["Sort: b", "Size × Sort: b"]
+    effects = fit.marginal_effects()
+    assert titles(effects.plot("kind", band=False, labels={"kind": "Sort"})) == ["Sort: b - a"]
 
 
 def test_dozens_of_dummies_are_left_out_unless_asked_for():

@@ -54,9 +54,9 @@ class Estimates(Stored, Tabulated):
         columns = {column: getattr(self, name) for column, name in BROOM.items()}
         return tidy(self.names, self.tau, self.values.shape, columns)
 
-    def plot(self, columns: Any = None, *, ax: Any = None) -> Any:
+    def plot(self, columns: Any = None, *, band: bool | str = "uniform", **options: Any) -> Any:
         """Draw each term across tau, with its pointwise and its uniform band."""
-        return plot_estimates(self, columns, ax)
+        return plot_estimates(self, columns, band=band, **options)
 
     def _as_asked(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(*self.tau.shape, -1)

@@ -74,7 +74,7 @@ def plot_summary(
 
 
 def plot_estimates(
-    estimates: Estimates, columns: Any, ax: Any, band: bool | str = "uniform", labels: Any = None
+    estimates: Estimates, columns: Any, *, band: bool | str, labels: Any = None, ax: Any = None
 ) -> np.ndarray:
     panels = Panels.of(estimates, np.ones(len(estimates.names)), columns, labels, ax)
     return _across_tau(panels, estimates, band)
