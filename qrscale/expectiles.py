@@ -1,6 +1,7 @@
 """Expectile regression: least squares that weighs residuals tau above and 1 - tau below."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from qrscale.quantile_process import weighted_rows
 from qrscale.results import tables
 from qrscale.results.dependence import Dependence, breaks, dependence_of, determined
 from qrscale.results.stored import Stored
+lazy from qrscale.results.model_file import save
 
 MAX_STEPS = 200
 CONVERGED = 1e-13  # the last step's move of the fitted values, beside y
@@ -29,6 +31,10 @@ class Expectile(Stored):
         """The (rows, k) expectiles of new data."""
         X = self._source.design(new, self.names)
         return determined(X, breaks(X, self._dependence)) @ np.nan_to_num(self.coef).T
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a model file for `qrscale.load`."""
+        save(replace(self, _source=self._source.without_rows()), path)
 
     def __repr__(self) -> str:
         columns, values = tables.tau_labels(self.tau), np.atleast_2d(self.coef).T

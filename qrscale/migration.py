@@ -1,15 +1,14 @@
-"""Opening stored results, among them the pickles of release 0.1.0, which named its classes."""
+"""Opening pickles, among them those of release 0.1.0, which named its classes."""
 
 import ast
 import inspect
-import os
 import pickle
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -50,22 +49,11 @@ RELEASED = {
 SAME_DESIGN = 1e-9  # of a column's largest value: a recomputed design differs by rounding alone
 
 
-def load(path: str | os.PathLike, *, trusted: bool = False) -> Any:
-    """Open a pickle of results, written by this or an earlier version of qrscale.
-
-    Args:
-        trusted: must be True, since a pickle can run any code as it is opened.
-    """
-    with open(path, "rb") as file:
-        if trusted is not True:
-            raise ValueError(
-                f"{path} was not opened, since a pickle can run any code; "
-                "pass trusted=True if you know where it came from"
-            )
-        try:
-            return _Unpickler(file).load()
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise ValueError(f"{path} is not a whole pickle: {error}") from error
+def unpickled(file: BinaryIO, path: object) -> Any:
+    try:
+        return _Unpickler(file).load()
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ValueError(f"{path} is not a whole pickle: {error}") from error
 
 
 class _Usage(tuple):

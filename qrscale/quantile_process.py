@@ -1,7 +1,8 @@
 """The whole quantile process: the exact solution at every tau."""
 
+import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from qrscale.inputs.sample import Sample
 from qrscale.inputs.source import Source, source_of
 from qrscale.inputs.values import to_float
 from qrscale.results.dependence import Dependence, breaks, dependence_of, determined
+from qrscale.results.outline import without_rows
 from qrscale.results.stored import Stored
 from qrscale.simplex.parametric import Design
+lazy from qrscale.results.model_file import save
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,8 +30,8 @@ class Process(Stored):
     coef: np.ndarray  # (K, p); NaN in a column dropped as collinear
     names: tuple[str, ...]
     _source: Source
-    _path: Path
-    _live: np.ndarray  # (n,) the rows of positive weight
+    _path: Path | None  # a model file has neither this nor the next
+    _live: np.ndarray | None  # (n,) the rows of positive weight
     _dependence: Dependence | None = None
 
     def __call__(self, tau: Any) -> np.ndarray:
@@ -42,14 +45,20 @@ class Process(Stored):
 
     def rank_scores(self, tau: Any) -> np.ndarray:
         """(n, k) dual solutions: 1 above the plane and 0 below it; NaN in a row of weight 0."""
+        if self._path is None or self._live is None:
+            raise without_rows()
         levels = _read_closed(tau)
         scores = np.full((levels.size, len(self._live)), np.nan)
         for row, level in zip(scores, levels.flat, strict=True):
             row[self._live] = self._path.scores_at(level)
         return scores.T if levels.ndim else scores[0]
 
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a model file for `qrscale.load`."""
+        save(replace(self, _source=self._source.without_rows(), _path=None, _live=None), path)
+
     def __repr__(self) -> str:
-        sizes = {"row": len(self._live), "coefficient": len(self.names), "step": len(self.coef)}
+        sizes = {"row": self._source.n_rows, "coefficient": len(self.names), "step": len(self.coef)}
         return "Quantile process: " + ", ".join(counted(n, noun) for noun, n in sizes.items())
 
 

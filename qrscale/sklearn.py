@@ -1,6 +1,8 @@
 """A stand-in for scikit-learn's QuantileRegressor."""
 
+import os
 import warnings
+from copy import copy
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Self
@@ -20,6 +22,8 @@ from qrscale.inputs.sample import Sample
 from qrscale.inputs.sparsity import side_by_side
 from qrscale.models import solve_quantiles
 from qrscale.models.selection import chosen_penalty
+from qrscale.results.conformal import adjustments
+from qrscale.results.model_file import save
 from qrscale.results.result import rearranged
 
 # scikit-learn's names for linear programming solvers, and the method of the same kind.
@@ -50,9 +54,11 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         coef_: (n_features,), or (k, n_features); 0 for a column that earlier ones determine.
         intercept_: a number, or (k,).
         exact_: whether optimality was proven, for each quantile.
+        adjustment_: None, or what `calibrate` adds to the sorted predictions, as `intercept_`.
     """
 
     ordered = False  # in an estimator that was pickled by 0.1.0
+    adjustment_: Any = None
 
     def __init__(
         self,
@@ -92,17 +98,35 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
             message = f"not proven optimal at quantile = {levels}; another solver may succeed"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         coef = np.nan_to_num(solution.coef).reshape(*tau.shape, -1)
-        self.coef_, self.intercept_ = coef[..., first:], coef[..., :first].sum(-1)
+        self.coef_, self.intercept_ = coef[..., first:].copy(), coef[..., :first].sum(-1)
         self.exact_ = solution.exact.reshape(tau.shape)[()]
+        self.adjustment_ = None
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The predicted quantiles: (n,), or (n, k)."""
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse=SPARSE_FORMATS, reset=False)
-        values = X @ self.coef_.T + self.intercept_
+        values = self._planes_at(X)
+        if self.adjustment_ is not None:
+            values = self._sorted(values) + self.adjustment_
         # Beyond the fitted rows, planes may still cross.
-        return rearranged(values, self.quantile) if self.ordered and values.ndim > 1 else values
+        return self._sorted(values) if self.ordered else values
+
+    def calibrate(self, X: Any, y: Any) -> Self:
+        """Move the predicted quantiles to cover these held-out rows as they should, until `fit`."""
+        check_is_fitted(self)
+        X, y = validate_data(self, X, y, accept_sparse=SPARSE_FORMATS, y_numeric=True, reset=False)
+        tau = arrays.read_tau(self.quantile)
+        predicted = self._sorted(self._planes_at(X)).reshape(len(y), -1)
+        found = adjustments(y, predicted, tau.reshape(-1))
+        self.adjustment_ = found.reshape(tau.shape)[()]
+        return self
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a model file for `qrscale.load`."""
+        check_is_fitted(self)
+        save(self, path)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², as in scikit-learn. For a list of quantiles, the mean of their pinball D²."""
@@ -118,6 +142,12 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def _sorted(self, values: np.ndarray) -> np.ndarray:
+        return rearranged(values, self.quantile) if values.ndim > 1 else values
+
+    def _planes_at(self, X: Any) -> np.ndarray:
+        return X @ self.coef_.T + self.intercept_
 
     def _penalty(self, sample: Sample, tau: np.ndarray, options: Options) -> np.ndarray:
         if not (isinstance(self.alpha, Real) and 0 <= self.alpha < np.inf):
@@ -183,6 +213,13 @@ class QuantileRegressorCV(QuantileRegressor):
         if isinstance(self.cv, Integral) and groups is not None:
             raise ValueError("groups need a splitter that takes them, such as cv=GroupKFold()")
         return self._fit(X, y, sample_weight, groups=groups)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a model file for `qrscale.load`. Of `cv` it holds only a number."""
+        own = (
+            self if isinstance(self.cv, Integral | None) else copy(self).set_params(cv="not saved")
+        )
+        QuantileRegressor.save(own, path)
 
     def _penalty(
         self, sample: Sample, tau: np.ndarray, options: Options, groups: Any = None

@@ -62,7 +62,8 @@ def test_bad_stacks_are_named():
 
 @pytest.mark.parametrize("by", ["store", ["store", "year"]])
 def test_each_group_is_its_own_fit(sales, by):
-    fits = pickle.loads(pickle.dumps(qrscale.rq("units ~ price", sales, TAU, "weight", by=by)))
+    fits = qrscale.rq("units ~ price", sales, TAU, "weight", by=by)
+    fits = pickle.loads(pickle.dumps(fits.keep("year")))
     predicted = pd.DataFrame(fits.predict(sales), sales.index)
     tidy = dict(list(fits.to_frame().groupby(by)))
     assert list(fits.keys) == list(tidy)

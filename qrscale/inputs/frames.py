@@ -101,6 +101,17 @@ def select(table: Any, columns: Sequence[Any], name: str) -> pd.DataFrame:
     return arrow_to_pandas(narwhals.from_native(table).select(list(columns)).to_arrow())
 
 
+def narrowed(table: Any, columns: Sequence[Any]) -> Any:
+    """A frame of the same kind, with those of these columns that it has."""
+    names = column_names(table)
+    places = [j for j, name in enumerate(names) if name in columns]
+    if index_of(table) is not None:
+        return table.take(places, axis=1)
+    if is_loaded_type(table, "pyarrow", "Table"):  # whose metadata describes every column
+        return table.select(places).replace_schema_metadata()
+    return narwhals.from_native(table).select([names[j] for j in places]).to_native()
+
+
 def common_index(**values: Any) -> pd.Index | None:
     """The pandas index of the arguments. Rows pair by position, so two indexes must agree."""
     indexes = {name: at for name, value in values.items() if (at := index_of(value)) is not None}

@@ -16,6 +16,7 @@ from qrscale.inputs.frames import (
     common_index,
     index_of,
     is_frame,
+    narrowed,
     select,
 )
 from qrscale.inputs.options import require_choice
@@ -48,6 +49,7 @@ class Source:
     checksum: np.ndarray | None = None
     column_checksums: dict[Any, int] = field(default_factory=dict)
     offered: tuple[str, ...] | None = None  # the design's columns, if the fit has only some
+    stored: tuple[Any, ...] | None = None  # the table's columns that a pickle holds; None means all
 
     def watching(self, sample: Sample | Stream | None = None) -> Source:
         """With the checksums of the table, and of a sample that is not a private copy."""
@@ -67,6 +69,25 @@ class Source:
         columns = {name: columns[name] ^ now[name] for name in now if name in columns}
         return replace(self, checksum=checksum, column_checksums=columns)
 
+    def pruned(self) -> Source:
+        """With only the columns to be stored."""
+        if self.table is None or self.stored is None:
+            return self
+        return replace(self, table=narrowed(self.table, self.stored))
+
+    def without_rows(self) -> Source:
+        """With only what `design` needs, and the counts."""
+        named = self.model is None and self.table is not None
+        return Source(
+            self.n_rows,
+            table=pd.DataFrame(columns=column_names(self.table)) if named else None,
+            model=self.model,
+            n_dropped=self.n_dropped,
+            gaps=self.gaps,
+            level_codes={name: codes[:0] for name, codes in self.level_codes.items()},
+            offered=self.offered,
+        )
+
     def changed_arrays(self, sample: Sample | Stream) -> list[str]:
         if self.checksum is not None:
             differs = (self.checksum != 0) & (fingerprints.of_sample(sample) != self.checksum)
@@ -84,7 +105,14 @@ class Source:
         """Columns of the table, as they were at the fit."""
         if changed := self.changed(names):
             raise ValueError(f"column {changed[0]!r} was changed after the fit; fit again")
-        return select(self.table, names, "data")
+        try:
+            return select(self.table, names, "data")
+        except ValueError as error:
+            if self.stored is None or not set(column_names(self.table)) <= set(self.stored):
+                raise
+            raise ValueError(
+                f"{error} (a pickle has only the columns used, or given to `keep`)"
+            ) from None
 
     def fitted_rows(self, values: Any) -> Any:
         return values if self.rows is None else values[self.rows]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,11 @@ from qrscale.inputs.factors import Factor, Labelled, dummies, read_absorb, spans
 from qrscale.inputs.frames import as_table, index_of
 from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.sample import Sample
-from qrscale.inputs.sparsity import is_sparse, on_host, side_by_side
+from qrscale.inputs.sparsity import on_host, side_by_side
 from qrscale.results.batch import Groups, rows_by_group
-from qrscale.results.dependence import Dependence, dependence_of, determined
+from qrscale.results.dependence import determined
 from qrscale.results.fit import Fit
+from qrscale.results.outline import Outline, has_sparse_design
 lazy from qrscale.results.distribution import Distribution
 
 
@@ -32,23 +32,16 @@ class AbsorbedFit(Fit):
         The factor with most levels has the intercept, and the first level of each other is 0.
         """
         found = {}
-        for factor, columns in spans(self.sample.factors):
+        for (factor, columns), blank in zip(
+            spans(self.sample.factors), self._blanks(), strict=True
+        ):
             values = np.nan_to_num(self.level_coef.T[columns])
             values[0] -= (values[1:] * factor.centres[..., None]).sum(axis=0)
-            values[:, self._rows_in(factor) == 0] = np.nan
-            for own, slope in zip(values[1:], factor.slopes, strict=True):
-                own[~self._varies(factor, slope)] = np.nan
+            values[blank] = np.nan
             for name, own in zip(factor.names, values, strict=True):
                 frame = pd.DataFrame(own, factor.levels, pd.Index(self.tau.reshape(-1), name="tau"))
                 found[name] = frame if self.tau.ndim else frame.iloc[:, 0].rename(name)
         return {name: found[name] for factor in self.sample.factors for name in factor.names}
-
-    @cached_property
-    def dependence(self) -> Dependence | None:
-        """Among the factors' columns, and then the others."""
-        self.require_unchanged()
-        kept = np.append(~np.isnan(self.level_coef[0]), self.kept)
-        return dependence_of(self.sample, kept, self.penalty)
 
     @property
     def estimate(self) -> Estimate:
@@ -81,8 +74,8 @@ class AbsorbedFit(Fit):
     def plot_lines(self, x: Any = None, *, ax: Any = None) -> Any:
         raise ValueError("with absorbed effects each level has lines of its own; draw `predict`")
 
-    def caveats(self) -> Iterator[str]:
-        yield from super().caveats()
+    def _row_caveats(self) -> Iterator[str]:
+        yield from super()._row_caveats()
         factors = self.sample.factors
         spare = np.isnan(self.level_coef[0]).sum() - (len(factors) - 1)
         for factor in factors:
@@ -112,6 +105,20 @@ class AbsorbedFit(Fit):
         cause = "collinear or absorbed by the effects"
         return f"dropped as {cause}, with NaN coefficients: {listing(names)}"
 
+    def _outline(self) -> Outline:
+        return replace(super()._outline(), blanks=self._blanks())
+
+    def _blanks(self) -> tuple[np.ndarray, ...]:
+        """For each of `spans`, (1 + slopes, levels) the effects that no row tells of."""
+        if isinstance(self.sample, Outline):
+            return self.sample.blanks
+        return tuple(
+            ~np.array(
+                [self._rows_in(factor) > 0, *(self._varies(factor, s) for s in factor.slopes)]
+            )
+            for factor, _ in spans(self.sample.factors)
+        )
+
     def _rows_in(self, factor: Factor) -> np.ndarray:
         """(levels,) of positive weight, where a frequency weight counts as so many."""
         w = self.sample.weights
@@ -126,7 +133,10 @@ class AbsorbedFit(Fit):
         return np.bincount(codes, slope != some[codes], len(some)) > 0
 
     def _coef_or_zero(self) -> np.ndarray:
-        return np.nan_to_num(np.hstack([self.level_coef, self.solution.coef]))
+        return np.nan_to_num(np.hstack([self.level_coef, self.solution.coef]).copy("C"))
+
+    def _whole_kept(self) -> np.ndarray:
+        return np.append(~np.isnan(self.level_coef[0]), self.kept)
 
     def _whole_design(self) -> Any:
         return side_by_side(dummies(self.sample.factors), on_host(self.sample.X))
@@ -168,7 +178,7 @@ class AbsorbedFit(Fit):
         factors = [own.on(new, unseen) for own, new in zip(self.sample.factors, given, strict=True)]
         known = np.all([factor.codes >= 0 for factor in factors], axis=0)
         X = side_by_side(dummies(factors), X)
-        values = np.where(known[:, None], X @ self._coef_or_zero().T, np.nan)
+        values = np.where(known[:, None], self._quantiles_at(X), np.nan)
         return values, self._undetermined(X, codes) & known
 
 
@@ -181,17 +191,20 @@ class AbsorbedGroups(Groups):
     def _fit_at(self, i: int) -> AbsorbedFit:
         return AbsorbedFit(**vars(super()._fit_at(i)), level_coef=self.level_coef[i])
 
+    def _doubtful(self, codes: dict[str, np.ndarray]) -> np.ndarray:
+        return ~self.empty
+
     def _quantiles(
         self, table: Any, unseen: str, own: np.ndarray, groups: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         model = self.source.model
         assert model is not None
-        X = model.design(table, unseen, own, is_sparse(self.sample.X))
+        X = model.design(table, unseen, own, has_sparse_design(self.sample))
         codes = self._level_codes(table, own)
         given, usable = model.labelled_in(table, unseen)
         values, broken = np.full((len(own), self.tau.size), np.nan), np.zeros(len(own), bool)
         place = usable.cumsum() - 1
-        for group, rows in rows_by_group(np.where(usable, groups, -1), ~self.empty):
+        for group, rows in rows_by_group(np.where(usable, groups, -1), self._doubtful(codes)):
             theirs = [factor.take(place[rows]) for factor in given]
             levels = {name: levels[rows] for name, levels in codes.items()}
             values[rows], broken[rows] = self._fit_at(group)._at(X[rows], theirs, levels, unseen)

@@ -11,18 +11,21 @@ from qrscale.inputs.frames import as_table, index_of, select
 from qrscale.inputs.messages import counted, listing
 from qrscale.inputs.options import require_choice
 from qrscale.inputs.sample import Sample
-from qrscale.inputs.source import UNSEEN
+from qrscale.inputs.source import UNSEEN, Source
 from qrscale.inputs.sparsity import is_sparse
 from qrscale.inputs.values import require_finite, to_float
 from qrscale.models import Solution
 from qrscale.results import tables
 from qrscale.results.dependence import warn_of_undetermined
 from qrscale.results.fit import Fit
+from qrscale.results.outline import Outline, has_sparse_design, without_rows
 from qrscale.results.result import Result
 lazy from qrscale.inputs.group_keys import find_groups, number_groups, read_keys
+lazy from qrscale.inputs.held_out import read_responses
 lazy from qrscale.results.batch_bootstrap import BatchBootstrap, bootstrap_batch
 lazy from qrscale.results.batch_plots import plot_batch, plot_path
 lazy from qrscale.results.batch_summary import BatchSummary, summarize_batch
+lazy from qrscale.results.conformal import adjustments_of_each, usable_rows
 lazy from qrscale.results.distribution import Distribution
 
 MEMBERS_PRINTED = 10
@@ -77,11 +80,16 @@ class Batch(Result):
         if unseen != "nan" and undetermined.any():
             warn_of_undetermined(self._named(np.flatnonzero(undetermined.any(axis=1))))
         values[undetermined] = np.nan
-        return self._predictions(values, rearrange)
+        return self._predictions(self._adjusted(values, np.s_[:, None]), rearrange)
 
     def summary(self, se: str | None = None, **options: Any) -> BatchSummary:
         """`Fit.summary` of each member. One that allows no inference gets NaN and is named."""
-        return summarize_batch(self, se, **options)
+        if not isinstance(self.sample, Outline):
+            return summarize_batch(self, se, **options)
+        held = [i for i, member in self.sample.members.items() if member.summary is not None]
+        if not held:
+            raise without_rows()
+        return BatchSummary(self, {i: self._fit_at(i).summary(se, **options) for i in held})
 
     def bootstrap(
         self, draws: int = 200, *, scheme: str = "weighted", cluster: Any = None, seed: Any = None
@@ -122,6 +130,32 @@ class Batch(Result):
             members = self._named(np.flatnonzero(unsolved.any(axis=1)))
             yield f"{self._unsolved_caveat(unsolved.any(axis=0))} in {members}"
 
+    def _calibration_caveats(self) -> Iterator[str]:
+        assert self.conformal is not None
+        if len(short := np.flatnonzero(np.isnan(self.conformal[:, 0]) & ~self.empty)):
+            yield f"too few held-out rows to calibrate {self._named(short)}, so NaN is predicted"
+
+    def _adjustments(self, new: Any, y: Any, **options: Any) -> np.ndarray:
+        predicted = self.predict(new, **options).reshape(len(self), -1, self.tau.size)
+        y = read_responses(self.source, new, y, members=len(self))
+        members = np.flatnonzero(~self.empty)
+        usable = usable_rows(y[members], predicted[members])
+        shares = ((i, y[i, own], predicted[i, own]) for i, own in zip(members, usable, strict=True))
+        return adjustments_of_each(shares, len(self), self.tau.reshape(-1))
+
+    def _outline(self) -> Outline:
+        codes = {} if self.penalty is None else self.source.level_codes
+        doubtful = np.flatnonzero(self._doubtful(codes)).tolist()
+        members = {i: self._fit_at(i)._outline() for i in doubtful}
+        return replace(super()._outline(), members=members)
+
+    def _summarised(self, outline: Outline, summary: Any) -> Outline:
+        self._require_own(summary._batch if isinstance(summary, BatchSummary) else None)
+        members = {i: replace(own, summary=None) for i, own in outline.members.items()}
+        for i, own in summary._own.items():
+            members[i] = self._fit_at(i)._without_rows(own).sample  # type: ignore[assignment]
+        return replace(outline, members=members)
+
     def _table(self) -> tables.Table:
         heading = self._heading(f"Quantile regression of {counted(len(self), self.noun)}")
         if len(self) > MEMBERS_PRINTED:
@@ -138,12 +172,13 @@ class Batch(Result):
         """The quantiles (rows, k) of a design, given the member for each row."""
         by_quantile = self._coef_or_zero().swapaxes(0, 1)
         if not is_sparse(X):
-            return np.column_stack([np.vecdot(X, coef[members]) for coef in by_quantile])
+            values = np.column_stack([np.vecdot(X, coef[members]) for coef in by_quantile])
+            return self._adjusted(values, members)
         entries = X.tocoo()
         row, column = entries.coords
         terms = (entries.data * coef[members[row], column] for coef in by_quantile)
         values = np.column_stack([np.bincount(row, own, len(members)) for own in terms])
-        return np.where(self.empty[members, None], np.nan, values)
+        return np.where(self.empty[members, None], np.nan, self._adjusted(values, members))
 
     def _doubtful(self, codes: dict[str, np.ndarray]) -> np.ndarray:
         """(B,) the members that may leave some new rows undetermined."""
@@ -175,12 +210,23 @@ class Batch(Result):
         solution = Solution(*(part[i] for part in self.solution))
         if np.isnan(solution.objective).all():
             raise ValueError(f"{self._named([i])} has no rows to fit")
-        whole = Fit(solution, self.tau, self.sample, self.source, self.options, self.penalty)
-        return replace(whole, **self._own_fields(i))
+        sample: Any
+        if isinstance(self.sample, Outline):
+            sample, source = self.sample.member(i, self._n_rows_at(i)), self.source
+        else:
+            sample, source = self._rows_at(i)
+        conformal = None if self.conformal is None else self.conformal[i]
+        described = self.tau, sample, source, self.options, self._penalty_at(i)
+        return Fit(solution, *described, conformal=conformal)
 
-    def _own_fields(self, i: int) -> dict[str, Any]:
-        """The fields of a member's Fit that are not the batch's."""
-        raise NotImplementedError
+    def _rows_at(self, i: int) -> tuple[Sample, Source]:
+        return self.sample, self.source
+
+    def _n_rows_at(self, i: int) -> int:
+        return self.sample.n_rows
+
+    def _penalty_at(self, i: int) -> np.ndarray | None:
+        return self.penalty
 
 
 class Stack(Batch):
@@ -198,15 +244,13 @@ class Stack(Batch):
         require_finite(X, "new", columns=self.names)
         return X
 
-    def _own_fields(self, i: int) -> dict[str, Any]:
+    def _rows_at(self, i: int) -> tuple[Sample, Source]:
         X, y, weights = self.sample.X, self.sample.y, self.sample.weights
         checksum = None if self.source.checksum is None else self.source.checksum[[i]]
         X = np.asarray(X)[i] if X.ndim == 3 else np.asarray(X)
         weights = weights[i] if weights is not None and weights.ndim == 2 else weights
-        return {
-            "sample": replace(self.sample, X=X, y=y[i], weights=weights),
-            "source": replace(self.source, checksum=checksum),
-        }
+        sample = replace(self.sample, X=X, y=y[i], weights=weights)
+        return sample, replace(self.source, checksum=checksum)
 
 
 def rows_by_group(groups: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -243,17 +287,8 @@ class Groups(Batch):
         """
         require_choice("unseen", unseen, UNSEEN)
         table = as_table(new, "new")
-        keys = select(table, self.keys.names, "new") if by is None else read_keys(by, table, "new")
-        if keys.shape[1] != self.keys.nlevels:
-            raise ValueError(f"by must give {counted(self.keys.nlevels, 'key column')}")
-        own = number_groups(keys)
-        places = find_groups(
-            self.keys, [own.keys.get_level_values(j) for j in range(keys.shape[1])]
-        )
-        if unseen == "raise" and len(strangers := own.keys[places < 0]):
-            raise ValueError(f"new has groups that were not fitted: {listing(list(strangers))}")
-        groups = np.append(places, -1)[own.codes]
-        values, undetermined = self._quantiles(table, unseen, own.codes, groups)
+        own, groups = self._groups_of(table, by, unseen)
+        values, undetermined = self._quantiles(table, unseen, own, groups)
         if unseen != "nan" and undetermined.any():
             warn_of_undetermined(self._named(np.unique(groups[undetermined])))
         values[(groups < 0) | undetermined] = np.nan
@@ -264,12 +299,33 @@ class Groups(Batch):
         values = self.predict(new, by=by, unseen=unseen).reshape(-1, self.tau.size)
         return self._distribution(values, index_of(new), unseen)
 
+    def _groups_of(self, table: Any, by: Any, unseen: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each new row's group among those of the table, and among the fitted ones."""
+        keys = select(table, self.keys.names, "new") if by is None else read_keys(by, table, "new")
+        if keys.shape[1] != self.keys.nlevels:
+            raise ValueError(f"by must give {counted(self.keys.nlevels, 'key column')}")
+        own = number_groups(keys)
+        places = find_groups(
+            self.keys, [own.keys.get_level_values(j) for j in range(keys.shape[1])]
+        )
+        if unseen == "raise" and len(strangers := own.keys[places < 0]):
+            raise ValueError(f"new has groups that were not fitted: {listing(list(strangers))}")
+        return own.codes, np.append(places, -1)[own.codes]
+
+    def _adjustments(self, new: Any, y: Any, **options: Any) -> np.ndarray:
+        predicted = self.predict(new, **options).reshape(-1, self.tau.size)
+        own, groups = self._groups_of(as_table(new, "new"), options.get("by"), "nan")
+        y = read_responses(self.source, new, y, groups=own)
+        each = rows_by_group(np.where(usable_rows(y, predicted), groups, -1), ~self.empty)
+        shares = ((group, y[rows], predicted[rows]) for group, rows in each)
+        return adjustments_of_each(shares, len(self), self.tau.reshape(-1))
+
     def _quantiles(
         self, table: Any, unseen: str, own: np.ndarray, groups: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """`Fit._quantiles` of rows in groups of their `own`, which are these fitted `groups`."""
         assert self.source.model is not None
-        X = self.source.model.design(table, unseen, own, is_sparse(self.sample.X))
+        X = self.source.model.design(table, unseen, own, has_sparse_design(self.sample))
         codes, undetermined = self._level_codes(table, own), np.zeros(len(own), bool)
         for group, rows in rows_by_group(groups, self._doubtful(codes)):
             theirs = {name: levels[rows] for name, levels in codes.items()}
@@ -294,19 +350,22 @@ class Groups(Batch):
             return -1
         return int(find_groups(self.keys, [[part] for part in parts])[0])
 
-    def _own_fields(self, i: int) -> dict[str, Any]:
+    def _fit_at(self, i: int) -> Fit:
+        fit = super()._fit_at(i)
+        return replace(fit, source=replace(fit.source, n_dropped=int(self.dropped[i]), gaps={}))
+
+    def _rows_at(self, i: int) -> tuple[Sample, Source]:
         source, rows = self.source, slice(*self.bounds[i : i + 2])
         assert source.rows is not None
-        penalty = self.penalty
-        if penalty is not None and penalty.ndim == 3:
-            penalty = self._as_asked(penalty[i], axis=-2) if penalty[i].any() else None
-        return {
-            "penalty": penalty,
-            "sample": self.sample.take(rows),
-            "source": replace(
-                source, rows=source.rows[rows], n_dropped=int(self.dropped[i]), gaps={}
-            ),
-        }
+        return self.sample.take(rows), replace(source, rows=source.rows[rows])
+
+    def _n_rows_at(self, i: int) -> int:
+        return int(self.bounds[i + 1] - self.bounds[i])
+
+    def _penalty_at(self, i: int) -> np.ndarray | None:
+        if self.penalty is None or self.penalty.ndim < 3:
+            return self.penalty
+        return self._as_asked(self.penalty[i], axis=-2) if self.penalty[i].any() else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -332,6 +391,6 @@ class LassoPath(Batch):
             else (np.array(self.keys), self.noun)
         )
 
-    def _own_fields(self, i: int) -> dict[str, Any]:
+    def _penalty_at(self, i: int) -> np.ndarray | None:
         assert self.penalty is not None
-        return {"penalty": self.penalty[i] if self.penalty[i].any() else None}
+        return self.penalty[i] if self.penalty[i].any() else None

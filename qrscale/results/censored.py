@@ -26,6 +26,7 @@ class CensoredFit(MomentFit):
     left_open: np.ndarray  # the columns that no row within the limits tells of, at some quantile
 
     title = "Censored quantile regression"
+    _by_row = ("limits",)
 
     @property
     def identified(self) -> np.ndarray:
@@ -86,12 +87,22 @@ class CensoredFit(MomentFit):
             place = checks.at(self.tau.reshape(-1), ~known)
             raise ValueError(f"{what} needs every quantile, but the fit is not identified {place}")
 
-    def _response_caveats(self) -> Iterator[str]:
+    def _row_caveats(self) -> Iterator[str]:
         units = f"they are in the units of the response, {self.response}"
         if self.n_cut:
             yield f"cut off {counted(self.n_cut, 'response')} beyond the limits; {units}"
         elif not np.isclose(self.limits, self.sample.y, atol=0).any():
             yield f"no response reaches the limits; {units}"
+
+    def _calibration_caveats(self) -> Iterator[str]:
+        yield (
+            "calibrated to the held-out responses as they were given: if those are censored, "
+            "predictions are no longer the quantiles without the limits"
+        )
+
+    def _adjustments(self, new: Any, y: Any, **options: Any) -> np.ndarray:
+        self._require_identified("calibrate")
+        return super()._adjustments(new, y, **options)
 
     def _coef_or_zero(self) -> np.ndarray:
         return np.where(self._identified[:, None], super()._coef_or_zero(), np.nan)

@@ -15,17 +15,22 @@ from qrscale.inputs.sample import Sample, with_columns
 from qrscale.inputs.sparsity import on_host
 from qrscale.results import tables
 from qrscale.results.dependence import Dependence, breaks, dependence_of, determined
+from qrscale.results.outline import Outline, without_rows
 from qrscale.results.result import Result
 lazy from qrscale.fitting import solved
 lazy from qrscale.inference.moments import Moments
 lazy from qrscale.inference.panel import Panel
+lazy from qrscale.inputs.formula.layout import in_empty_cells
+lazy from qrscale.inputs.held_out import read_responses
 lazy from qrscale.results.bootstrap import Bootstrap, bootstrap
+lazy from qrscale.results.conformal import adjustments, usable_rows
 lazy from qrscale.results.counterfactuals import counterfactual
 lazy from qrscale.results.distribution import Distribution
 lazy from qrscale.results.effects import contrast, marginal_effects
 lazy from qrscale.results.estimates import Estimates
 lazy from qrscale.results.hypotheses import FTest, test_equal_slopes, test_nested, test_restriction
 lazy from qrscale.results.plots import plot_coefficients, plot_lines
+lazy from qrscale.results.saved_summary import SavedSummary, figures_of
 lazy from qrscale.results.statistics import Interval
 lazy from qrscale.results.summary import Summary, predict_interval, pseudo_r1, summarize
 
@@ -46,11 +51,13 @@ class Fit(Result):
     @cached_property
     def dependence(self) -> Dependence | None:
         """How the columns that were dropped as collinear follow from the others."""
-        if self.kept.all():
+        if isinstance(self.sample, Outline):
+            return self.sample.dependence
+        if (kept := self._whole_kept()).all():
             return None
         if isinstance(self.sample, Sample):
             self.require_unchanged()
-        return dependence_of(self.sample, self.kept, self.penalty)
+        return dependence_of(self.sample, kept, self.penalty)
 
     @cached_property
     def _sandwiches(self) -> dict[Any, Any]:
@@ -128,7 +135,11 @@ class Fit(Result):
         `se` is "nid", "iid", "ker", "rank" or "boot". The options are `cluster`, `level`,
         `lags`, `bandwidth` and `jackknife`; for the bootstrap, `draws`, `scheme`, `block`, `seed`.
         """
-        return summarize(self, se, **options)
+        if not isinstance(self.sample, Outline):
+            return summarize(self, se, **options)
+        if self.sample.summary is None or se or options:
+            raise without_rows()
+        return SavedSummary.of(self, self.sample.summary)
 
     def bootstrap(
         self,
@@ -157,6 +168,7 @@ class Fit(Result):
 
         The options are the new rows' `weights`, `draws`, `cluster`, `seed` and `level`.
         """
+        self._require_uncalibrated("counterfactual")
         return counterfactual(self, new, tau, **options)
 
     def test(self, restriction: Any, **options: Any) -> FTest:
@@ -175,6 +187,7 @@ class Fit(Result):
         self, new: Any, *, level: float = 0.95, unseen: str = "raise", **options: Any
     ) -> Interval:
         """Confidence limits for the predicted quantiles. Takes the options of `summary`."""
+        self._require_uncalibrated("predict_interval")
         X = self.design(new, unseen=unseen)
         X = determined(X, breaks(X, self.dependence), unseen)
         return predict_interval(self, X[:, self.kept], level=level, **options)
@@ -218,7 +231,32 @@ class Fit(Result):
     def _quantiles(self, new: Any, unseen: str) -> tuple[np.ndarray, np.ndarray]:
         """(rows, k) of new data, and the rows that the fit leaves undetermined."""
         X = self.source.design(new, self.names, unseen, sparse=True)
-        return X @ self._coef_or_zero().T, self._undetermined(X, self._level_codes(new))
+        return self._quantiles_at(X), self._undetermined(X, self._level_codes(new))
+
+    def _quantiles_at(self, X: Any) -> np.ndarray:
+        return self._adjusted(X @ self._coef_or_zero().T)
+
+    def _require_uncalibrated(self, what: str) -> None:
+        if self.conformal is not None:
+            raise ValueError(f"{what} cannot allow for calibration; use the fit from before it")
+
+    def _adjustments(self, new: Any, y: Any, **options: Any) -> np.ndarray:
+        y = read_responses(self.source, new, y)
+        predicted = self.predict(new, **options).reshape(-1, self.tau.size)
+        usable = usable_rows(y, predicted)
+        return adjustments(y[usable], predicted[usable], self.tau.reshape(-1))
+
+    def _outline(self) -> Outline:
+        cells = {} if self.penalty is None else self._cells
+        return replace(super()._outline(), dependence=self.dependence, cells=cells)
+
+    def _summarised(self, outline: Outline, summary: Any) -> Outline:
+        self._require_own(summary.fit if isinstance(summary, Summary) else None)
+        return replace(outline, summary=figures_of(summary))
+
+    def _whole_kept(self) -> np.ndarray:
+        """For each column of `_whole_design`."""
+        return self.kept
 
     def _whole_design(self) -> Any:
         """Of the fitted rows, with a column for each of `_coef_or_zero`."""
@@ -226,16 +264,23 @@ class Fit(Result):
 
     def _undetermined(self, X: np.ndarray, codes: dict[str, np.ndarray]) -> np.ndarray:
         """Which rows, of this design and these levels, the fitted rows cannot predict."""
-        broken, source = breaks(X, self.dependence), self.source
-        if not codes or source.model is None:
-            return broken
+        broken = breaks(X, self.dependence)
+        return broken | in_empty_cells(codes, self._cells) if codes else broken
+
+    @cached_property
+    def _cells(self) -> dict[tuple[str, ...], np.ndarray]:
+        """Those of the formula's categories that have a row of positive weight."""
+        if isinstance(self.sample, Outline):
+            return self.sample.cells
+        if (source := self.source).model is None:
+            return {}
         live = slice(None) if self.sample.weights is None else self.sample.weights > 0
         fitted = {name: source.fitted_rows(of)[live] for name, of in source.level_codes.items()}
-        return broken | source.model.in_empty_cells(codes, fitted)
+        return source.model.cells(fitted)
 
     def _fitted(self) -> np.ndarray:
         X, weights = self._whole_design(), self.sample.weights
-        fitted = X @ self._coef_or_zero().T
+        fitted = self._quantiles_at(X)
         if weights is not None and not weights.all():
             idle, source = np.flatnonzero(weights == 0), self.source
             codes = {name: source.fitted_rows(of)[idle] for name, of in source.level_codes.items()}

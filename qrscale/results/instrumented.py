@@ -39,6 +39,7 @@ class InstrumentedFit(MomentFit):
     wald: np.ndarray  # (k,) of the projected instruments at the estimate, which should be about 0
 
     title = "Instrumented quantile regression"
+    _by_row = ("instruments",)
 
     @property
     def moments(self) -> Moments:
@@ -100,12 +101,15 @@ class InstrumentedFit(MomentFit):
                 f"the instruments are weak {checks.at(tau, weak)}, with a first-stage F of "
                 f"{self.strength:.3g}: standard errors may mislead, but `confidence_set` holds"
             )
-        yield from self._heap_caveats()
         if (strayed := self.wald > STRAYED).any():
             yield (
                 f"no coefficient was found to balance the instruments {checks.at(tau, strayed)}: "
                 "the estimate is the nearest, and `confidence_set` says what the data allow"
             )
+
+    def _row_caveats(self) -> Iterator[str]:
+        yield from super()._row_caveats()
+        yield from self._heap_caveats()
 
     def _heap_caveats(self) -> Iterator[str]:
         if self.heaped.any():

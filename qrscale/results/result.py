@@ -1,8 +1,10 @@
 """What fits and batches share."""
 
+import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 lazy import pandas as pd
@@ -14,9 +16,12 @@ from qrscale.inputs.sample import Sample, Stream
 from qrscale.inputs.source import UNSEEN, Source
 from qrscale.models import Solution
 from qrscale.results import tables
+from qrscale.results.outline import Outline, without_rows
 from qrscale.results.stored import Stored
 from qrscale.results.top_coding import top_coding_caveats
+lazy from qrscale.results.checks import announce
 lazy from qrscale.results.distribution import Distribution
+lazy from qrscale.results.model_file import save
 
 BROOM = {
     "estimate": "coef",
@@ -63,9 +68,11 @@ class Result(Stored):
     source: Source
     options: Options
     penalty: np.ndarray | None  # (p,), or shaped as `coef` where it was chosen
+    conformal: np.ndarray | None = field(default=None, kw_only=True)  # (k,) added to predictions
 
     title = "Quantile regression"
     is_plain = True  # it minimises a check loss, which is convex
+    _by_row: ClassVar[tuple[str, ...]] = ()  # the other fields that a model file leaves out
 
     @property
     def coef(self) -> np.ndarray:
@@ -110,6 +117,12 @@ class Result(Stored):
         return self.options.constraints.active(self.coef)
 
     @property
+    def adjustment(self) -> np.ndarray:
+        """(k,) what `calibrate` adds to the predictions, once they are sorted; 0 without it."""
+        none = np.zeros(self.solution.objective.shape)
+        return self._as_asked(none if self.conformal is None else self.conformal)
+
+    @property
     def names(self) -> tuple[str, ...]:
         return self.sample.names
 
@@ -130,6 +143,32 @@ class Result(Stored):
         """The (rows, p) design of new data."""
         return self.source.design(new, self.names, unseen)
 
+    def calibrate(self, new: Any, y: Any = None, **options: Any) -> Self:
+        """A copy whose predicted quantiles are moved to cover these held-out rows as they should.
+
+        After a formula, `new` has the response too. The options are those of `predict`.
+        """
+        if "rearrange" in options:
+            raise TypeError("calibrate has no option 'rearrange'; give it to predict")
+        # Sorted first, or the sorting in `distribution` would spoil the coverage.
+        found = self._with(conformal=None)._adjustments(new, y, rearrange=True, **options)
+        calibrated = self._with(conformal=found)
+        announce(calibrated._calibration_caveats())
+        return calibrated
+
+    def save(self, path: str | os.PathLike, summary: Any = None) -> None:
+        """Write a model file for `qrscale.load`: no rows of data, but a `summary` if given."""
+        save(self._without_rows(summary), path)
+
+    def keep(self, *columns: Any) -> Self:
+        """A copy whose pickles hold these columns of the data too, such as one to cluster by."""
+        self.require_unchanged()
+        if isinstance(self.sample, Stream) or self.source.table is None:
+            raise ValueError("keep is for a fit to a frame in memory")
+        self.source.columns(columns)
+        stored = self.source.stored and (*self.source.stored, *columns)
+        return replace(self, source=replace(self.source, stored=stored))
+
     def to_frame(self) -> pd.DataFrame:
         """The coefficients as a tidy frame: term, tau, estimate."""
         return self.tidy(estimate=self.coef)
@@ -146,6 +185,8 @@ class Result(Stored):
         return (title or self.title) + (f": {self.formula}" if self.formula else "")
 
     def require_unchanged(self) -> None:
+        if isinstance(self.sample, Outline):
+            raise without_rows()
         if changed := self.source.changed_arrays(self.sample):
             raise ValueError(f"{' and '.join(changed)} changed after the fit; fit again")
 
@@ -155,13 +196,60 @@ class Result(Stored):
             gaps = listing(list(self.source.gaps.items()), lambda gap: "{} ({:,})".format(*gap))
             where = f" in {gaps}" if gaps else ""
             yield f"dropped {counted(self.n_dropped, 'row')} with missing values{where}"
-        yield from self._response_caveats()
+        yield from self.sample.notes if isinstance(self.sample, Outline) else self._row_caveats()
+        if self.conformal is not None:
+            yield from self._calibration_caveats()
 
-    def _response_caveats(self) -> Iterator[str]:
+    def _row_caveats(self) -> Iterator[str]:
+        """Those that only the rows show."""
         return top_coding_caveats(self.sample)
 
+    def _calibration_caveats(self) -> Iterator[str]:
+        return iter(())
+
+    def _adjustments(self, new: Any, y: Any, **options: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def _without_rows(self, summary: Any) -> Self:
+        outline: Any = self.sample
+        if not isinstance(outline, Outline):
+            outline = self._outline()
+        if summary is not None:
+            outline = self._summarised(outline, summary)
+        emptied: dict[str, Any] = dict.fromkeys(self._by_row)
+        return replace(self, sample=outline, source=self.source.without_rows(), **emptied)
+
+    def _outline(self) -> Outline:
+        return Outline.of(self.sample, notes=tuple(self._row_caveats()))
+
+    def _summarised(self, outline: Outline, summary: Any) -> Outline:
+        raise NotImplementedError
+
+    def _require_own(self, summarised: Result | None) -> None:
+        if not (
+            summarised is not None
+            and (summarised.names, summarised.sample.n_rows) == (self.names, self.sample.n_rows)
+            and np.array_equal(summarised.tau, self.tau)
+            and np.array_equal(summarised.coef, self.coef, equal_nan=True)
+        ):
+            raise ValueError("summary must be what this model's own summary() gave")
+
+    def _with(self, **changes: Any) -> Self:
+        vars(changed := replace(self, **changes)).update(self._known())
+        return changed
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a copy has every column."""
+        return self._with()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        whole = self._with(source=replace(self.source, stored=None))
+        restore, arguments = whole.__reduce__()
+        twin = restore(*deepcopy(arguments, memo))
+        return twin._with(source=replace(twin.source, stored=self.source.stored))
+
     def _state(self) -> dict[str, Any]:
-        source = self.source
+        source = self.source.pruned()
         if isinstance(self.sample, Stream):
             source = replace(source, table=None, checksum=None, column_checksums={})
         portable = {"sample": self.sample.portable(), "source": source.toggled(self.sample)}
@@ -197,7 +285,14 @@ class Result(Stored):
         return self.source.model.level_codes(as_table(new, "new"), groups)
 
     def _coef_or_zero(self) -> np.ndarray:
-        return np.where(np.isnan(self.solution.coef), 0.0, self.solution.coef)
+        # In one order of memory, on which the last digit of a product depends.
+        return np.ascontiguousarray(np.where(np.isnan(self.solution.coef), 0.0, self.solution.coef))
+
+    def _adjusted(self, values: np.ndarray, at: Any = ...) -> np.ndarray:
+        """Values (..., k) of planes as predictions. `at` matches a batch's members to them."""
+        if self.conformal is None:
+            return values
+        return rearranged(values, self.tau.reshape(-1)) + self.conformal[at]
 
     def _predictions(self, values: np.ndarray, rearrange: bool) -> np.ndarray:
         if rearrange not in (True, False):
@@ -237,6 +332,8 @@ class Result(Stored):
         facts = [rows, *sizes, *others]
         if self.penalty is not None:
             facts.append("lasso")
+        if self.conformal is not None:
+            facts.append("calibrated")
         if self.options.joint:
             facts.append(self.options.joint)
         if self.constraints:

@@ -8,6 +8,7 @@ lazy import pandas as pd
 
 from qrscale.inputs.messages import counted
 from qrscale.inputs.sample import Sample
+from qrscale.inputs.source import Source
 from qrscale.results.batch import Batch
 from qrscale.results.checks import announce
 from qrscale.results.dependence import breaks, dependence_of, warn_of_undetermined
@@ -107,9 +108,12 @@ class Rolling(Batch):
     def _sample_at(self, i: int) -> Sample:
         return self.sample.take(slice(self.starts[i], self.stops[i]))
 
-    def _own_fields(self, i: int) -> dict[str, Any]:
+    def _n_rows_at(self, i: int) -> int:
+        return int(self.stops[i] - self.starts[i])
+
+    def _rows_at(self, i: int) -> tuple[Sample, Source]:
         sample = self._sample_at(i)
         # The window's checksums differ from its data's just as those of all the rows do.
         source = self.source.toggled(self.sample).toggled(sample)
         rows = np.arange(self.starts[i], self.stops[i])
-        return {"sample": sample, "source": replace(source, rows=rows)}
+        return sample, replace(source, rows=rows)

@@ -44,6 +44,9 @@ CLASSES = {
     "rank scores": "inference.rank_scores.Path",
     "distinct rows": "simplex.parametric.Design",
     "steps": "simplex.parametric.Pieces",
+    "outline": "results.outline.Outline",
+    "estimator": "sklearn.QuantileRegressor",
+    "cross-validated estimator": "sklearn.QuantileRegressorCV",
 }
 KINDS = {path.rpartition(".")[2]: kind for kind, path in CLASSES.items()}
 
@@ -54,11 +57,13 @@ class Stored:
     _remembered: ClassVar[tuple[str, ...]] = ()  # cached properties that need a stream's rows
 
     def __reduce__(self) -> Any:
-        known = {name: value for name, value in vars(self).items() if name in self._remembered}
-        return reduced(self, self._state() | known)
+        return reduced(self, self._state() | self._known())
+
+    def _known(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in self._remembered}
 
     def _state(self) -> dict[str, Any]:
-        return _fields(self)
+        return fields_of(self)
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Any:
@@ -75,7 +80,12 @@ def class_of(kind: str) -> Any:
     return getattr(import_module(f"qrscale.{module}"), name)
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def kind_of(value: Any) -> str | None:
+    ours = (cls for cls in type(value).__mro__ if cls.__module__.startswith("qrscale."))
+    return next((KINDS[cls.__name__] for cls in ours if cls.__name__ in KINDS), None)
+
+
+def fields_of(value: Any) -> dict[str, Any]:
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     return value._asdict()
@@ -85,11 +95,12 @@ def _record(value: Any, state: dict[str, Any]) -> dict[str, Any]:
     def plain(part: Any) -> Any:
         if type(part) is tuple:
             return tuple(map(plain, part))
+        if type(part) is dict:
+            return {key: plain(own) for key, own in part.items()}
         ours = type(part).__module__.startswith("qrscale.") and not isinstance(part, Stored)
-        return _record(part, _fields(part)) if ours else part
+        return _record(part, fields_of(part)) if ours else part
 
-    kind = next(KINDS[cls.__name__] for cls in type(value).__mro__ if cls.__name__ in KINDS)
-    return {KIND: kind, **{name: plain(part) for name, part in state.items()}}
+    return {KIND: kind_of(value), **{name: plain(part) for name, part in state.items()}}
 
 
 def _restore(version: int, record: Any) -> Any:
@@ -97,8 +108,10 @@ def _restore(version: int, record: Any) -> Any:
         raise ValueError("this was stored by a later version of qrscale; upgrade to open it")
     if type(record) is tuple:
         return tuple(_restore(version, part) for part in record)
-    if not (isinstance(record, dict) and KIND in record):
+    if type(record) is not dict:
         return record
+    if KIND not in record:
+        return {key: _restore(version, part) for key, part in record.items()}
     cls = class_of(record[KIND])
     state = {name: _restore(version, part) for name, part in record.items() if name != KIND}
     if not issubclass(cls, Stored):

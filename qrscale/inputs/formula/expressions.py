@@ -82,7 +82,7 @@ class Expression:
                 return node
         if isinstance(node, SCOPES):
             local = local | _bound_in(node)
-        return _rebuilt(node, inside)
+        return rebuilt(node, inside)
 
     def _variable(self, column: str, lag: int) -> ast.Name:
         variable = Variable(column, lag)
@@ -111,7 +111,7 @@ def _bound_in(scope: ast.AST) -> set[str]:
     return targets | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
-def _rebuilt(node: Any, change: Callable[[Any], Any]) -> Any:
+def rebuilt(node: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of a node with changed children."""
 
     def field(value: Any) -> Any:
@@ -173,7 +173,7 @@ def run(node: ast.AST, columns: Columns, learnt: Learnt, **functions: Any) -> An
                 state = ast.keyword(None, given(learnt[key]))
                 return call(function.apply, values, keywords=[state])
             return given(learnt[key])
-        node = _rebuilt(node, runnable)
+        node = rebuilt(node, runnable)
         if isinstance(function, np.ufunc) or function in ARITHMETIC_FUNCTIONS:
             return call(arithmetic.calculate, node.func, *node.args, keywords=node.keywords)
         if isinstance(node, ast.Attribute) and ARITHMETIC_METHOD.fullmatch(node.attr):

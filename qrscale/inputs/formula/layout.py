@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from formulaic.transforms.contrasts import TreatmentContrasts
 lazy from scipy.sparse import coo_array
 
@@ -75,6 +76,8 @@ class Codes(NamedTuple):
 Values = Mapping[str, Numbers | Codes]
 # Each row's level in each category or flag; -1 without a design.
 type LevelCodes = dict[str, np.ndarray]
+# For the categories that a term crosses, (categories, m) the combinations of levels that have rows.
+type Cells = dict[tuple[str, ...], np.ndarray]
 
 
 def level_codes(values: Values, places: Any, length: int) -> LevelCodes:
@@ -103,6 +106,17 @@ def cells_of(
         for term in terms
     }
     return set(filter(None, cells))
+
+
+def in_empty_cells(new: LevelCodes, cells: Cells) -> np.ndarray:
+    """Which new rows have a level, or levels that a term crosses, without a fitted row."""
+    empty = np.zeros(len(next(iter(new.values()))), bool)
+    for names, filled in cells.items():
+        if new.keys() >= set(names):
+            asked = [new[name] for name in names]
+            known = pd.MultiIndex.from_arrays(asked).isin(pd.MultiIndex.from_arrays(filled))
+            empty |= (asked[0] >= 0) & ~known
+    return empty
 
 
 def blocks_of(terms: Sequence[Term], values: Values) -> Iterator[Block]:
@@ -140,16 +154,19 @@ def design_of(
     rows: Sequence[Any],
     order: Any = "C",
     sparse: bool = False,
+    expected: int | None = None,
 ) -> tuple[Any, list[str]]:
     """The finite design, and its columns' names. `rows` labels the rows in errors.
 
-    If it may be `sparse`, one with many dummies is a CSR matrix.
+    If it may be `sparse`, one with many dummies is a CSR matrix. It must have `expected` columns.
     """
     codings = {part: values[part[0]].coding(*part) for _, parts in blocks for part in parts}
     width, held = (
         sum(math.prod(len(codings[part][field]) for part in parts) for _, parts in blocks)
         for field in range(len(Coding._fields))
     )
+    if expected not in (None, width):
+        raise ValueError(f"the formula gives {width} columns here, not {expected}")
     n, sparse = len(rows), sparse and width - held >= MANY_DUMMIES
     size = DESIGN_COPIES * (16 * n * held if sparse else 8 * n * width) + NAME_BYTES * width
     require_memory(size, f"a design of {n:,} rows and {width:,} columns")
@@ -184,6 +201,8 @@ def require_finite(values: np.ndarray, name: str, rows: Sequence[Any]) -> None:
 
 def _crossed(codings: Sequence[Coding], scale: float) -> Coding:
     """All products of columns, in which those of the first coding vary fastest."""
+    if not all(coding.names for coding in codings):
+        return Coding([], [])
     names, entries = codings[0] if codings else Coding(["Intercept"], [(0, 1.0)])
     with np.errstate(all="ignore"):
         for other in codings[1:]:

@@ -138,32 +138,44 @@ class Model:
     def labelled_in(self, table: Any, unseen: str) -> tuple[list[Labelled], np.ndarray]:
         """The absorbed factors in the rows of new data that have them, and which those are."""
         names = (name for keys, slopes in self.absorbed for name in keys + slopes)
+        columns, rows, usable = self._complete(table, names, unseen, None)
+        return self.labelled(columns, rows) if usable.any() else [], usable
+
+    def outcome_in(self, table: Any, groups: np.ndarray | None) -> np.ndarray:
+        """The response of new data. A row with a missing value has NaN."""
+        columns, rows, usable = self._complete(table, [self.response], "raise", groups)
+        y = np.full(len(usable), np.nan)
+        if usable.any():
+            y[usable] = self.outcome(columns, rows)
+        return y
+
+    def _complete(
+        self, table: Any, names: Iterable[str], unseen: str, groups: np.ndarray | None
+    ) -> tuple[Columns, pd.Index, np.ndarray]:
+        """Some factors' variables in the new rows that have them, those rows' labels and mask."""
         variables = variables_of(self.factors[name] for name in names)
         frame = select(table, columns_of(variables), "new")
-        given, missing = read_variables(frame, variables)
+        given, missing = read_variables(frame, variables, groups)
         usable = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
         columns, known = self._conformed(variables, given, usable, unseen)
         usable[usable.copy()] = known
-        if not usable.any():
-            return [], usable
         complete = numbered({name: column[known] for name, column in columns.items()})
-        return self.labelled(complete, frame.index[usable]), usable
+        return complete, frame.index[usable], usable
 
     def level_codes(self, table: Any, groups: np.ndarray | None = None) -> layout.LevelCodes:
         """Those of new data."""
         values, _, usable = self._usable_values(table, "nan", groups)
         return layout.level_codes(values, usable, len(usable))
 
-    def in_empty_cells(self, new: layout.LevelCodes, fitted: layout.LevelCodes) -> np.ndarray:
-        """Which new rows have a level, or levels that a term crosses, without a fitted row."""
+    def cells(self, codes: layout.LevelCodes) -> layout.Cells:
+        """Those that these rows fill."""
         trees = {name: factor.tree for name, factor in self.predictors.items()}
         categories = {*self.levels, *(f for f in trees if called(trees[f]) in (category, hashed))}
-        empty = np.zeros(len(next(iter(new.values()))), bool)
-        for names in layout.cells_of(self.blocks, new.keys() & fitted.keys(), categories):
-            asked, seen = ([codes[name] for name in names] for codes in (new, fitted))
-            known = pd.MultiIndex.from_arrays(asked).isin(pd.MultiIndex.from_arrays(seen).unique())
-            empty |= (asked[0] >= 0) & ~known
-        return empty
+        found = {}
+        for names in sorted(map(sorted, layout.cells_of(self.blocks, codes, categories))):
+            filled = pd.MultiIndex.from_arrays([codes[name] for name in names]).unique()
+            found[tuple(names)] = filled.sort_values().to_frame().to_numpy().T
+        return found
 
     def _usable_values(
         self, table: Any, unseen: str, groups: np.ndarray | None
@@ -243,10 +255,7 @@ class Model:
         return y
 
     def _design(self, values: layout.Values, rows: pd.Index, order: str, sparse: bool) -> Any:
-        X, _ = layout.design_of(self.blocks, values, rows, order, sparse)
-        if X.shape[1] != len(self.names):
-            raise ValueError(f"the formula gives {X.shape[1]} columns here, not {len(self.names)}")
-        return X
+        return layout.design_of(self.blocks, values, rows, order, sparse, len(self.names))[0]
 
 
 def learn_model(

@@ -50,10 +50,12 @@ def read_formula(
     given, lacking = read_variables(frame, terms.variables, groups and groups.codes)
 
     missing = {terms.variables[name].label: mask for name, mask in lacking.items()}
+    used = [*terms.columns, *(name for name in reserved if name is not None)]
     if beside is not None:
         other = parse(beside, column_names(table), reserved)
         theirs = read_variables(select(table, other.columns, "data"), other.variables, None)[1]
         missing |= {other.variables[name].label: mask for name, mask in theirs.items()}
+        used += other.columns
     if weights is not None:
         name, weights = _weights(weights, table)
         missing[name] = np.isnan(weights)
@@ -74,7 +76,17 @@ def read_formula(
         terms, kinds, in_memory(columns), columns, labels, sparse=True
     )
     codes = level_codes(values, slice(None) if rows is None else rows, len(frame))
-    source = Source(len(frame), frame.index, table, model, rows, len(frame) - len(y), gaps, codes)
+    source = Source(
+        len(frame),
+        frame.index,
+        table,
+        model,
+        rows,
+        len(frame) - len(y),
+        gaps,
+        codes,
+        stored=tuple(used),
+    )
     factors = tuple(Factor.of(given) for given in model.labelled(columns, labels))
     for factor in factors:
         if kinds.get(factor.names[0]) is TEXT:  # a column by itself
