@@ -5,7 +5,7 @@ from qrscale import forks  # noqa: F401
 # So that the command's help needs neither NumPy nor JAX.
 lazy from qrscale.api import decompose, fit, fit_batch, iv, lasso_path, rolling, rq
 lazy from qrscale.expectiles import expectile
-lazy from qrscale.migration import load
+lazy from qrscale.loading import load
 lazy from qrscale.quantile_process import process
 lazy from qrscale.results.batch import Batch
 lazy from qrscale.results.comparison import table
