@@ -11,7 +11,8 @@ import pyarrow.csv
 import pytest
 
 import qrscale
-from qrscale.cli import main, quantiles_in
+from qrscale.cli import main
+from qrscale.cli.fit import quantiles_in
 
 SAMPLE = Path(__file__).resolve().parents[1] / "examples" / "flights_sample.csv"
 FLIGHTS = pd.read_csv(SAMPLE)
@@ -55,7 +56,7 @@ def test_layout_options_apply_to_the_text_files_alone(run):
     np.testing.assert_allclose(pd.read_csv(io.StringIO(out))["q0.5"], expected)
     status, _, error = run("--delimiter=~", file="old.parquet")
     assert status == 2
-    assert "do not apply to Parquet" in error
+    assert "--delimiter cannot be used with Parquet" in error
 
 
 def test_files_hold_every_digit(run):
@@ -76,6 +77,39 @@ def test_inference_options_reach_the_summary(run, options):
     fit = qrscale.rq(FORMULA, FLIGHTS, [0.5], "hour", weight_type="frequency")
     expected = fit.summary(**options).to_frame()
     pd.testing.assert_frame_equal(read_back("out.csv"), expected, check_dtype=False)
+
+
+FEW = FLIGHTS[:300].assign(cap=60.0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        (
+            "--constraints=dep_delay<=0.9 --constraints=distance>=0",
+            {"constraints": "dep_delay <= 0.9, distance >= 0"},
+        ),
+        ("--joint=composite", {"joint": "composite"}),
+        ("--censored-below=-20 --censored-above=cap", {"censored": (-20, "cap")}),
+        ("--penalty=auto --penalty-type=scad", {"penalty": "auto", "penalty_type": "scad"}),
+        ("--penalty=cv --folds=origin", {"penalty": "cv", "folds": "origin"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:cut off")
+def test_the_kinds_of_fit_are_reached(run, arguments, options):
+    FEW.rename(columns=str.upper).to_csv("few.csv")
+    _, out, _ = run("--tau=0.4,0.6", *arguments.split(), file="few.csv")
+    assert out == f"{qrscale.rq(FORMULA, FEW, [0.4, 0.6], **options)}\n"
+
+
+def test_a_bracket_brings_instruments(run):
+    z, u, e = np.random.default_rng(0).normal(size=(3, 300))
+    frame = pd.DataFrame({"z": z, "d": 2 * z + u, "y": 2 * z + 2 * u + e})
+    frame.to_csv("in.csv")
+    given = {"file": "in.csv", "formula": "y ~ [d ~ z]"}
+    expected = qrscale.iv(given["formula"], frame, [0.5]).summary()
+    assert run("--se=auto", "--no-stream", **given) == (0, f"{expected}\n", "")
+    assert "--penalty cannot be used with instruments" in run("--penalty=1", **given)[2]
 
 
 def test_a_seed_implies_the_bootstrap(run):
@@ -139,6 +173,15 @@ def test_text_stays_text_and_warnings_go_to_standard_error(run):
         ("--plot=absent/p.png", "no folder"),
         ("--output=out.xlsx", ".csv or .json"),
         ("--encoding=klingon", "klingon"),
+        ("--keep=origin", "needs --predict"),
+        ("--save=model.pickle", "must end in .json"),
+        ("--save=a.json --output=a.json", "would overwrite the file of --output"),
+        ("--penalty=best", "not a number, auto, cv, bic"),
+        ("--penalty-type=scad", "needs --penalty"),
+        ("--penalty=bic --folds=3", "needs --penalty cv"),
+        ("--constraints=dep_dely>=0", "dep_dely"),
+        ("--censored-above=ceiling", "no column 'ceiling'"),
+        ("--censored-below=0 --by=origin", "by cannot be used with censored"),
     ],
 )
 def test_a_failure_is_one_line_and_leaves_files_alone(run, arguments, cause):
@@ -172,25 +215,29 @@ def test_output_keeps_the_mode_and_the_links_of_a_file(run, link):
     assert len(list(Path().iterdir())) == 2
 
 
+def predict_in_a_shell(script, folder):
+    command = [sys.executable, "-B", "-m", "qrscale", "fit", SAMPLE, FORMULA, "--predict", SAMPLE]
+    arguments = ["bash", "-c", script, "bash", *command, "--tau=0.1:0.9:0.1"]
+    return subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
+
+
+def test_a_closed_pipe_is_quiet(tmp_path):
+    done = predict_in_a_shell('set -o pipefail; "$@" | head -c 3', tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (1, "row", "")
+
+
 @pytest.mark.parametrize(
     "script",
     [
-        'set -o pipefail; PYTHONUNBUFFERED=1 "$@" | head -c 1',
         'ulimit -f 1; PYTHONUNBUFFERED=1 "$@" > printed.csv',
         'ulimit -f 1; "$@" --output=out.csv',
         '"$@" >&-',
     ],
-    ids=["closed pipe", "no room to print", "no room for the file", "closed output"],
+    ids=["no room to print", "no room for the file", "closed output"],
 )
 def test_truncated_output_is_a_failure(tmp_path, script):
     (tmp_path / "out.csv").write_text("earlier")
-    command = [sys.executable, "-B", "-m", "qrscale", "fit", SAMPLE, FORMULA, "--predict", SAMPLE]
-    done = subprocess.run(
-        ["bash", "-c", script, "bash", *command, "--tau=0.1:0.9:0.1"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
+    done = predict_in_a_shell(script, tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "cannot write to" in done.stderr
     assert (tmp_path / "out.csv").read_text() == "earlier"

@@ -9,6 +9,7 @@ import pytest
 
 import qrscale
 from qrscale.inputs import parquet
+from qrscale.inputs.blocks import Expected, read_blocks
 from qrscale.inputs.files import read_table
 from qrscale.inputs.totals import summary_rows
 
@@ -67,6 +68,15 @@ def read(tmp_path):
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_tables_as_people_save_them(read, form):
     assert contents(read(SAVED_AS[form])) == EXPECTED
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.filterwarnings("ignore:left out . blank rows")
+def test_the_same_tables_in_blocks(tmp_path, form):
+    (path := tmp_path / "table.csv").write_bytes(SAVED_AS[form])
+    held = dict(zip(EXPECTED, map(Expected, ["floats", "integers", "text"]), strict=True))
+    blocks = [block.values for block in read_blocks(path, held, [], 1)]
+    assert contents(pd.concat(blocks)) == EXPECTED
 
 
 def test_gzip_and_parquet(read):
@@ -171,10 +181,8 @@ def test_a_whole_key_is_the_same_with_a_decimal_point(read):
     assert read(b"y,k\n1,2\n2,2.0\n3,2.5\n").k.tolist() == [2, 2, 2.5]
 
 
-def test_new_data_are_read_like_the_fitted_table(read):
-    old = read(b"k,day\n1.1,13/01/2024\n1.10,14/01/2024\n", formula="day ~ C(k)")
-    new = read(b"k,day\n1.10,02/01/2024\n", formula="day ~ C(k)", like=old)
-    assert contents(new) == {"k": ["1.10"], "day": [pd.Timestamp("2024-01-02")]}
+def test_times_of_day_stay_as_they_are_spelled(read):
+    assert read(b"y,slot\n1,12:30\n2,13:00\n").slot.tolist() == ["12:30", "13:00"]
 
 
 def test_a_centre_point_is_no_total(read):

@@ -1,6 +1,6 @@
 """Dates and times as people write them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, timedelta, timezone
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class Dates(NamedTuple):
 def as_dates(column: pd.Series, order: str | None = None) -> Dates:
     """The dates and times, in the one order of day, month and year that suits every row."""
     codes, distinct = pd.factorize(column.mask(column.isin(MISSING)))
-    words = pa.array(distinct, pa.string())
+    words = pa.array(distinct.to_numpy(), pa.string())
 
     def refuse(wrong: pd.Series, cause: str) -> None:
         if wrong.any():
@@ -71,6 +71,24 @@ def as_dates(column: pd.Series, order: str | None = None) -> Dates:
     return Dates(pd.Series(taken, column.index, name=column.name), order, len(offsets))
 
 
+def telling_dates(blocks: Iterable[pd.Series], stated: str | None) -> pd.Series:
+    """The first date of a long column, and the first that rules out each order.
+
+    Beside these, any part of the column is read as it would be within the whole.
+    """
+    telling = pd.Series(dtype=str)
+    for block in blocks:
+        column = pd.concat([telling, block.mask(block.isin(MISSING)).dropna()])
+        if len(column):
+            clocks, _ = _without_offsets(pa.array(column.to_numpy(), pa.string()))
+            readings = _readings(pc.extract_regex(clocks, DATE).flatten()[:-1], stated).values()
+            misfits = [days.isna().argmax() for days in readings if days.hasnans]
+            telling = column.iloc[sorted({0, *misfits})]
+            if len(readings) - len(misfits) <= 1:
+                break
+    return telling
+
+
 def _without_offsets(words: pa.Array) -> tuple[pa.Array, pd.Series]:
     """The local times, and the minutes by which each is ahead of UTC or else NaN."""
     clock, sign, hours, minutes = pc.extract_regex(words, ZONED).flatten()
@@ -83,11 +101,11 @@ def _spelled(
     words: pa.Array, stated: str | None, refuse: Callable[[pd.Series, str], None], unlike: str
 ) -> tuple[pd.Series, str | None]:
     *fields, time = pc.extract_regex(words, DATE).flatten()
-    orders = _possible_orders(fields, stated)
-    readings = {name: _days(dict(zip(name, fields, strict=True))) for name in orders}
+    readings = _readings(fields, stated)
     order = max(readings, key=lambda name: readings[name].count())
     days = readings[order]
-    refuse(days.isna(), unlike)
+    misordered = f"is not a date in the order {order}; correct it, or give another --date-order"
+    refuse(days.isna(), misordered if order == stated else unlike)
     for other, rival in readings.items():
         if rival.notna().all():
             advice = "write dates as 2024-01-31, or give the command a --date-order"
@@ -104,6 +122,11 @@ def _spelled(
 def orders_in(table: Any) -> dict[str, str]:
     """The orders in which the dates of a text file were written, by column."""
     return {} if index_of(table) is None else table.attrs.get(ORDERS, {})
+
+
+def _readings(fields: list[pa.Array], stated: str | None) -> dict[str, pd.Series]:
+    orders = _possible_orders(fields, stated)
+    return {order: _days(dict(zip(order, fields, strict=True))) for order in orders}
 
 
 def _possible_orders(fields: list[pa.Array], stated: str | None) -> list[str]:
