@@ -103,6 +103,18 @@ def test_dozens_of_dummies_are_left_out_unless_asked_for():
     assert (len(alone), alone[0].figure.get_suptitle()) == (16, "Not shown: C(shop) (2 terms)")
 
 
+def test_a_model_file_is_drawn_with_the_summary_that_it_holds(tmp_path):
+    fit, path = qrscale.rq("y ~ x + kind", DATA, TAU), tmp_path / "model.json"
+    fit.save(path)
+    (ax,) = qrscale.load(path).plot("kind")
+    assert not ax.collections
+    np.testing.assert_array_equal(line(ax, "estimate")[1], fit.coef[[1, 2, 0], 2])
+    fit.save(path, summary := fit.summary(level=0.8))
+    outer, _ = qrscale.load(path).plot("x", band="uniform")[0].collections
+    expected = np.sort(np.array(summary.band())[..., 1], axis=None)
+    np.testing.assert_allclose(sorted(heights(outer)), expected, rtol=0.01)
+
+
 def test_collinear_columns_are_left_out():
     with pytest.warns(UserWarning, match="collinear"):
         fit = qrscale.rq("y ~ x + I(2 * x)", DATA, TAU)

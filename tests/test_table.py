@@ -101,6 +101,24 @@ def test_every_kind_of_fit_says_what_it_is_and_whether_it_is_proven():
     assert beneath(qrscale.table(held, se="boot", draws=10, seed=0), "x")[0].startswith("(0.")
 
 
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [("y ~ x + kind | firm", {}), ("y ~ x + kind", {"constraints": "x >= 0"})],
+)
+def test_a_model_file_gives_what_it_holds(tmp_path, formula, options):
+    fit, path = qrscale.rq(formula, DATA, TAU, **options), tmp_path / "model.json"
+    fit.save(path, summary := fit.summary("boot", draws=5, cluster="firm", seed=0))
+    assert str(qrscale.table(qrscale.load(path), drop="kind")) == str(
+        qrscale.table(summary, drop="kind")
+    )
+    fit.save(path)
+    bare = qrscale.table(qrscale.load(path), decimals=3)
+    assert by_label(bare)["x"] == by_label(qrscale.table(summary, decimals=3))["x"]
+    assert "no errors, since it was saved without a summary" in str(bare)
+    with pytest.raises(ValueError, match="no use for 'cluster': it was saved without"):
+        qrscale.table(qrscale.load(path), cluster="firm")
+
+
 def test_groups_are_named_models():
     groups = qrscale.rq("y ~ x", DATA, by="kind")
     assert cells(qrscale.table(groups))[0] == ["", "a", "b", "c"]

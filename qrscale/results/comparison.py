@@ -211,7 +211,8 @@ def _footer(entries: list[Entry], shown: list[Shown], labels: dict[str, str]) ->
     absorbed = (name for entry in entries for name in entry.absorbed)
     for name in dict.fromkeys([*absorbed, *effects(list(chain(*hidden)))]):
         has = [name in (*entry.absorbed, *effects(entry.terms)) for entry in entries]
-        rows.append(row(f"{labels.get(name, name)} effects", np.where(has, "Yes", "No")))
+        label = labels.get(name, " × ".join(labels.get(own, own) for own in name.split(":")))
+        rows.append(row(f"{label} effects", ["Yes" if own else "No" for own in has]))
     others = [
         len({term.family for term in own if not term.is_dummy} - {INTERCEPT}) for own in hidden
     ]

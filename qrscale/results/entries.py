@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from qrscale.results.bootstrap import Bootstrap
 from qrscale.results.estimates import Estimates
 from qrscale.results.fit import Fit
 from qrscale.results.instrumented import InstrumentedFit
-from qrscale.results.summary import Summary, allows_errors
+from qrscale.results.summary import Summary, why_no_errors
 from qrscale.results.terms import Term, terms_of
 
 PROVEN = "Proven optimal"
@@ -34,11 +35,12 @@ class Entry(NamedTuple):
     upper: np.ndarray
     pvalue: np.ndarray
     level: float | None  # None without inference
-    method: str
-    response: str
-    absorbed: tuple[str, ...]
-    figures: dict[str, np.ndarray]  # (k,) texts, by their names in FIGURES
     notes: list[str]
+    # Of a fit, which marginal effects and the like do not keep.
+    method: str = ""
+    response: str = ""
+    absorbed: tuple[str, ...] = ()
+    figures: Mapping[str, np.ndarray] = MappingProxyType({})  # (k,) texts, by names in FIGURES
 
     def at(self, places: np.ndarray) -> Entry:
         """Some of its quantiles."""
@@ -62,7 +64,7 @@ class Entry(NamedTuple):
 
         columns = (getattr(self, name)[:, j] for name in STATISTICS)
         for coef, se, lower, upper, pvalue in zip(*columns, strict=True):
-            beneath = {
+            beneath: dict[str | None, str] = {
                 "se": f"({written(se)})",
                 "interval": f"[{written(lower)}, {written(upper)}]",
             }
@@ -100,11 +102,10 @@ def entries_of(models: Any, with_errors: bool, options: dict[str, Any]) -> list[
                 "models must be fits, summaries, bootstraps or effects, or else one batch; "
                 f"{called(name)} is a {type(model).__name__}"
             )
-    if options and not any(isinstance(m, Fit) and allows_errors(m, options) for _, m in named):
-        raise ValueError(
-            f"table has no use for {listing(list(options))}: the options of `summary` are for fits "
-            "without a penalty, and under constraints they need se='boot'"
-        )
+    reasons = [why_no_errors(model, options) for _, model in named if isinstance(model, Fit)]
+    if options and all(reasons):
+        why = reasons[0] if reasons else "only fits take the options of `summary`"
+        raise ValueError(f"table has no use for {listing(list(options))}: {why}")
     return [_entry(name, model, with_errors, options) for name, model in named]
 
 
@@ -128,17 +129,16 @@ def _entry(name: str, model: Any, with_errors: bool, options: dict[str, Any]) ->
         case Estimates():
             level = None if np.isnan(model.se).all() else model.level
             notes = [model.title, ", ".join(model.facts), *model.notes]
-            return Entry(name, terms_of(model), *_arrays(model), level, "", "", (), {}, notes)
+            return Entry(name, terms_of(model), level=level, notes=notes, **_arrays(model))
         case Bootstrap():
             return _of_fit(name, model.fit, model.summary())
         case Summary():
             return _of_fit(name, model.fit, model)
     if not with_errors:
         return _of_fit(name, model, None)
-    if allows_errors(model, options):
-        return _of_fit(name, model, _summary(name, model, options))
-    why = "which need se='boot'" if model.penalty is None else "since the estimates are biased"
-    return _of_fit(name, model, None, f"no errors, {why}")
+    if why := why_no_errors(model, options):
+        return _of_fit(name, model, None, f"no errors, since {why}")
+    return _of_fit(name, model, _summary(name, model, options))
 
 
 def _summary(name: str, fit: Fit, options: dict[str, Any]) -> Summary:
@@ -152,7 +152,7 @@ def _of_fit(name: str, fit: Fit, summary: Summary | None, *notes: str) -> Entry:
     return Entry(
         name,
         terms_of(fit),
-        *_arrays(summary or fit),
+        **_arrays(summary or fit),
         level=summary.level if summary else None,
         method=CLUSTERS.sub(", clustered", summary.method) if summary else "",
         response=fit.response,
@@ -162,9 +162,10 @@ def _of_fit(name: str, fit: Fit, summary: Summary | None, *notes: str) -> Entry:
     )
 
 
-def _arrays(model: Any) -> tuple[np.ndarray, ...]:
+def _arrays(model: Any) -> dict[str, Any]:
     absent, tau = np.full(model.coef.shape, np.nan), model.tau.reshape(-1)
-    return tau, *(getattr(model, name, absent).reshape(len(tau), -1) for name in STATISTICS)
+    arrays = {name: getattr(model, name, absent).reshape(len(tau), -1) for name in STATISTICS}
+    return {"tau": tau, **arrays}
 
 
 def _figures(fit: Fit, summary: Summary | None) -> Iterator[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from qrscale.inputs.sample import Sample
 from qrscale.inputs.sizes import lengths
 from qrscale.inputs.sparsity import as_dense, on_host
 from qrscale.results.dependence import breaks, determined
+from qrscale.results.outline import Outline
 from qrscale.results.panels import Panels
 from qrscale.results.terms import positions, terms_of
 lazy from qrscale.inference.panel import within_levels
@@ -21,7 +22,7 @@ lazy from qrscale.inputs.formula.variables import conformed
 lazy from qrscale.results.distribution import Distribution
 lazy from qrscale.results.estimates import Estimates
 lazy from qrscale.results.fit import Fit
-lazy from qrscale.results.summary import Summary, allows_errors
+lazy from qrscale.results.summary import Summary, why_no_errors
 
 BANDS = (True, False, "uniform")
 BAND_COLORS = {"uniform": "0.5", "pointwise": "C0"}
@@ -51,14 +52,13 @@ def plot_coefficients(
     A penalised fit has no band, and a constrained or joint one only with se="boot".
     """
     require_choice("band", band, BANDS)
-    fit.require_unchanged()
     panels = Panels.of(fit, fit.kept, columns, labels, ax)
     if summary_options and not band:
         raise ValueError(f"band=False leaves no use for {listing(list(summary_options))}")
     if band is True and not summary_options:
-        band = allows_errors(fit, {})
-    shown = fit.summary(**summary_options) if band else fit
-    return _across_tau(panels, shown, band, _least_squares(fit))
+        band = not why_no_errors(fit, {})
+    least_squares = None if isinstance(fit.sample, Outline) else _least_squares(fit)
+    return _across_tau(panels, fit.summary(**summary_options) if band else fit, band, least_squares)
 
 
 def plot_summary(
@@ -203,6 +203,7 @@ def draw_band(
 
 def _least_squares(fit: Fit) -> np.ndarray:
     """(p,) by a running QR of blocks of rows, which never copies the design. NaN if not unique."""
+    fit.require_unchanged()
     X, y, weights, kept = on_host(fit.sample.X), fit.sample.y, fit.sample.weights, fit.kept
     if isinstance(fit.sample, Sample) and fit.sample.factors:
         X = within_levels(fit.sample)[0]

@@ -19,6 +19,7 @@ from qrscale.inputs.sizes import lengths
 from qrscale.models import solve_sample
 from qrscale.results import checks
 from qrscale.results.fit import Fit
+from qrscale.results.outline import Outline
 from qrscale.results.result import sample_facts
 from qrscale.results.sandwiches import errors_of
 from qrscale.results.statistics import Interval, Tabulated, band_critical, critical
@@ -147,9 +148,15 @@ def facts_of(fit: Fit) -> list[str]:
     return sample_facts(fit.sample) + ["not proven optimal"] * (not fit.solution.exact.all())
 
 
-def allows_errors(fit: Fit, options: dict[str, Any]) -> bool:
-    """A penalised fit has none, and a constrained or joint one only from the bootstrap."""
-    return fit.penalty is None and (fit.options.is_free or options.get("se") == "boot")
+def why_no_errors(fit: Fit, options: dict[str, Any]) -> str | None:
+    """If it is the kind of fit that has none with these options of `summary`."""
+    if fit.penalty is not None:
+        return "a penalty biases the estimates"
+    if isinstance(fit.sample, Outline):
+        return None if fit.sample.summary else "it was saved without a summary"
+    if not fit.options.is_free and options.get("se") != "boot":
+        return "a constrained or joint fit needs se='boot'"
+    return None
 
 
 def summarize(fit: Fit, se: str | None = None, **options: Any) -> Summary:
