@@ -17,7 +17,7 @@ from qrscale.results import markup
 DIGITS = 4  # significant ones, in inference
 COEF_DIGITS = 6
 PLAIN_BELOW = 1e9  # prices and incomes read better without an exponent
-GUTTER = 2  # that tabulate leaves between columns of text
+GUTTER = "  "
 SCREEN_ROWS = 44  # of a printed table, which with its heading and notes then takes about 50 lines
 FRAME_LINES = 3  # of each block: its header, a rule and a blank line
 FEWEST_COLUMNS = 3  # of a shortened table: both tails and the middle
@@ -141,9 +141,11 @@ class Table(NamedTuple):
         return _tabulated(self._rows(cells), list(map(cells.text, self._typeset_header)), form)
 
     def _grid(self) -> str:
+        """The header is given as rows, or tabulate would pad it and fewer columns would fit."""
         above = _each(markup.plain, [self.groups] * bool(self.groups) + [self.header])
-        header = list(map("\n".join, zip(*above, strict=True)))
-        return _tabulated(self._rows(markup.PLAIN), header, "simple")
+        row, rule = DataRow("", GUTTER, ""), Line("", "-", GUTTER, "")
+        form = TableFormat(None, rule, None, None, row, row, 0, None)
+        return _tabulated([*above, SEPARATING_LINE, *self._rows(markup.PLAIN)], [], form)
 
     def _rows(self, cells: markup.Markup) -> list[Any]:
         body, footer = cells.aligned(self.body), _each(cells.text, self.footer)
@@ -152,14 +154,14 @@ class Table(NamedTuple):
     def _blocks(self) -> list[list[int]]:
         """The columns that stand side by side in the terminal."""
         rule = self._grid().split("\n")[1 + bool(self.groups)]
-        margin, *widths = map(len, rule.split())
+        margin, *widths = map(len, rule.split(GUTTER))
         room, used = shutil.get_terminal_size().columns - margin, 0
         blocks: list[list[int]] = [[]]
         for j, width in enumerate(widths, start=1):
-            if blocks[-1] and used + GUTTER + width > room:
+            if blocks[-1] and used + len(GUTTER) + width > room:
                 blocks, used = [*blocks, []], 0
             blocks[-1].append(j)
-            used += GUTTER + width
+            used += len(GUTTER) + width
         return blocks
 
     def _narrowed(self, most: int) -> Table:
@@ -220,7 +222,7 @@ def _form(top: str, rule: str, bottom: str, header: DataRow, row: DataRow) -> Ta
 
 
 def _tabulated(rows: list[Any], header: list[str], form: Any, align: str = "center") -> str:
-    places = ["left", *[align] * (len(header) - 1)]
+    places = ["left", *[align] * (len(header or rows[0]) - 1)]
     return tabulate(
         rows, header, form, colalign=places, disable_numparse=True, preserve_whitespace=True
     )
