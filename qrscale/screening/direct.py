@@ -1,11 +1,12 @@
 """The kernel that solves members on the rows they are given: a method, the finish, the proof."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from qrscale.backend.loops import only_if
+from qrscale.backend.loops import only_if, only_where
 from qrscale.backend.primitives import Array, apply, namespace
 from qrscale.design.constraints import Hard, Inequalities, appended
 from qrscale.design.programme import Guess, Programme, total
@@ -132,9 +133,10 @@ def _finish_within(frames: Frames, start: Array, guess: Guess, tol: Array, has_d
     """Keep each guess whose gap is proven small enough, and pivot the others until theirs is."""
     white, xp = frames.white, frames.white.xp
 
-    def pivot_on() -> Proof:
-        proof = finish_dense(frames, guess, tol)
-        gap = proven_gap(white, proof.resid, tol)[0]
+    def pivot_on(task: tuple[Frames, Guess, Array]) -> Proof:
+        frames, _, tol = task
+        proof = finish_dense(*task)
+        gap = proven_gap(frames.white, proof.resid, tol)[0]
         return proof._replace(gap=xp.where(proof.exact, proof.gap, gap))
 
     coef = start + apply(frames.whitener, guess.coef)
@@ -142,8 +144,8 @@ def _finish_within(frames: Frames, start: Array, guess: Guess, tol: Array, has_d
     gap, enough = proven_gap(white, resid, tol, guess.dual if has_dual else None)
     no = xp.zeros(white.tau.shape, bool)
     early = Proof(coef, resid, guess.dual, gap, no, no)
-    later = only_if(xp, ~enough.all(), pivot_on, early)
-    return Proof(*(xp.where(enough, *pair) for pair in zip(early, later, strict=True)))
+    later = partial(only_where, xp, ~enough[:, 0], pivot_on, (frames, guess, tol), early)
+    return only_if(xp, ~enough.all(), later, early)
 
 
 def _frames(task: Task) -> tuple[Frames, Array]:
