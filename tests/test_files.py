@@ -97,6 +97,13 @@ def test_a_late_fraction_or_word_changes_no_earlier_value(read):
     assert frame.iloc[[0, -1]].to_numpy().tolist() == [[1, "2"], [0.5, "many"]]
 
 
+def test_a_late_fraction_tells_the_decimal_mark(read):
+    head = b"x;y\n" + b"1;2\n" * 200
+    assert read(head + b"0,5;2\n", formula="y ~ x").x.iloc[-1] == 0.5
+    with pytest.raises(ValueError, match=r"1\.500.*--decimal"):
+        read(head + b"1.500;2\n", formula="y ~ x")
+
+
 def test_fractions_that_may_be_thousands_need_the_decimal_mark(read):
     content = b"x;y\n1,500;2\n12,250;3\n"
     with pytest.raises(ValueError, match=r"1,500.*--decimal"):

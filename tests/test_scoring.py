@@ -121,6 +121,11 @@ def test_a_file_without_rows_gives_a_header(predict):
     assert json.loads(Path("out.json").read_text()) == []
 
 
+def test_a_late_fraction_tells_the_decimal_mark(predict):
+    out = predict(LINE, "n;x\n" + "1;\n" * 150 + "1;0,5\n", "--keep=x")[1]
+    assert out.splitlines()[-1] == '152,"0,5",2'
+
+
 def test_a_column_of_dates_may_be_empty(predict):
     assert predict(DATED, "x,day\n1,\n2,NA\n")[:2] == (0, "row,q0.5\n2,\n3,\n")
 
@@ -219,7 +224,7 @@ def test_an_error_names_the_row_of_the_file_and_writes_nothing(predict, wrong, c
     [
         ("--output=new.csv", "would overwrite the input new.csv"),
         ("--output=model.json", "would overwrite the input model.json"),
-        ("--keep=idd", "new.csv has no column 'idd'; did you mean 'id'"),
+        ("--keep=idd", "new.csv: it has no column 'idd'; did you mean 'id'"),
         ("--keep=q0.5", "the name of a predicted quantile"),
     ],
 )

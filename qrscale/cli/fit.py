@@ -17,10 +17,10 @@ from qrscale.cli.options import (
     check_reading,
     check_targets,
     flags,
+    given,
     output_options,
     reading_options,
     scoring_options,
-    taken,
 )
 from qrscale.inputs.options import BACKENDS, JOINT, METHODS
 from qrscale.results.writing import drafted
@@ -180,8 +180,7 @@ def fit(
     brackets, as in "y ~ x + [d ~ z]". Write column names with spaces in `backticks`,
     inside single quotes.
     """
-    inference, reading, scoring = (taken(options, own) for own in (INFERENCE, READING, SCORING))
-    options = taken(options, options)
+    inference, reading, scoring, options = given(options, INFERENCE, READING, SCORING)
     all_rows = bool(plot or "cluster" in inference or inference.get("se") in ("iid", "rank"))
     for conflict, message in (
         ("weight_type" in options and "weights" not in options, "--weight-type needs --weights"),
@@ -231,14 +230,15 @@ def fit(
 def fitted(
     file: Path,
     formula: str,
-    given: Mapping[str, Any],
+    asked: Mapping[str, Any],
     labels: Sequence[str | None],
     reading: Mapping[str, str],
 ) -> Any:
     """The fit of `rq` or `iv`, to a table that also has the columns of some `labels`."""
-    options, estimator = dict(given), rq
+    options, estimator = dict(asked), rq
     if STRING_OR_BACKTICKS.sub("", formula).count("~") > 1:
-        options, estimator = {name: own for name, own in given.items() if own is not False}, iv
+        # It has neither a stream nor a bar, so --no-stream and --no-progress hold as it is.
+        options, estimator = {name: own for name, own in asked.items() if own is not False}, iv
         if unused := [name for name in options if name not in signature(iv).parameters]:
             raise click.UsageError(f"{flags(unused)} cannot be used with instruments")
     limits = [options.pop(name, None) for name in LIMITS]

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -24,7 +24,7 @@ SCORING = ("keep", "rearrange", "unseen")
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda command: reduce(lambda given, add: add(given), reversed(options), command)
+    return lambda command: reduce(lambda inner, add: add(inner), reversed(options), command)
 
 
 def parse_delimiter(_context: click.Context, _option: Any, value: str | None) -> str | None:
@@ -72,10 +72,10 @@ reading_options = together(
 )
 
 
-def taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Remove some options, and return those of them that were given."""
-    found = {name: options.pop(name) for name in list(names)}
-    return {name: value for name, value in found.items() if value not in (None, ())}
+def given(options: Mapping[str, Any], *groups: Collection[str]) -> list[dict[str, Any]]:
+    """The options that were given: those of each group of names, and then the others."""
+    rest = {name: value for name, value in options.items() if value not in (None, ())}
+    return [*({name: rest.pop(name) for name in own if name in rest} for own in groups), rest]
 
 
 def flags(names: Iterable[str]) -> str:

@@ -1,5 +1,7 @@
 """The command `qrscale predict`."""
 
+import signal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,10 @@ from qrscale.cli.options import (
     READING,
     check_reading,
     check_targets,
+    given,
     output_options,
     reading_options,
     scoring_options,
-    taken,
 )
 lazy import qrscale
 lazy from qrscale.cli.formats import write_predictions
@@ -37,8 +39,11 @@ def predict(model: Path, file: Path, trusted: bool, output: Path | None, **optio
     """Give the quantiles of MODEL, which `fit --save` wrote, for each row of FILE: CSV (also
     gzipped), Parquet or a folder of Parquet files. FILE may be larger than memory.
     """
-    reading = taken(options, READING)
+    reading, scoring = given(options, READING)
     check_reading(reading, [file])
     check_targets({"--output": output}, [model, file])
+    # A scheduler's signal then removes a long draft, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, before))
     result = qrscale.load(model, trusted=trusted)
-    write_predictions(predictions(result, file, reading, **taken(options, options)), output)
+    write_predictions(predictions(result, file, reading, **scoring), output)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,6 +13,10 @@ from qrscale.inputs import dates, delimited, parquet
 from qrscale.inputs.cells import held_to_numbers, held_to_text
 from qrscale.inputs.frames import select
 from qrscale.inputs.layout import layout_of
+
+NUMBERS = ("integers", "floats")
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+PARQUET_ROWS = 2**14  # decoded at once: enough to hide the cost of a call
 
 
 class Expected(NamedTuple):
@@ -46,7 +49,7 @@ def read_blocks(
     if parquet.is_parquet(path):
         file: TextFile | ParquetFiles = ParquetFiles(path, expected, verbatim)
     else:
-        file = TextFile(path, expected, verbatim, (delimiter, decimal, encoding))
+        file = TextFile(path, expected, verbatim, delimiter, decimal, encoding)
 
     def blocks() -> Iterator[Block]:
         for table in _of_size(file.parts(), file.types, size):
@@ -55,10 +58,10 @@ def read_blocks(
             yield Block(frame, dict(zip(verbatim, columns[len(names) :], strict=True)))
 
     orders = {name: date_order or expected[name].order for name in file.written_dates}
-    telling = {}
-    for name, order in orders.items():
-        with closing(blocks()) as ahead:
-            telling[name] = dates.telling_dates((block.values[name] for block in ahead), order)
+    telling = {
+        name: dates.telling_dates((block.values[name] for block in blocks()), order)
+        for name, order in orders.items()
+    }
     for block in blocks():
         for name, order in orders.items():
             column = pd.concat([telling[name], block.values[name]]).rename(name)
@@ -77,18 +80,22 @@ class TextFile:
         path: Path,
         expected: Mapping[str, Expected],
         verbatim: Sequence[str],
-        stated: tuple[str | None, str | None, str | None],
+        delimiter: str | None,
+        decimal: str | None,
+        encoding: str | None,
     ) -> None:
         self.path, self.expected, wanted = path, expected, [*expected, *verbatim]
         with delimited.naming(path):
-            self.layout = layout_of(path, " ".join(wanted), *stated)
-        header = [name or f"column{j + 1}" for j, name in enumerate(self.layout.names)]
-        self.values = _positions(header, list(expected), path)
-        self.verbatim = _positions(header, verbatim, path)
-        with delimited.naming(path):
+            self.layout = layout_of(path, " ".join(wanted), delimiter, decimal, encoding)
+            header = [name or f"column{j + 1}" for j, name in enumerate(self.layout.names)]
+            self.values, self.verbatim = _positions(header, expected), _positions(header, verbatim)
+            placed = dict(zip(self.values, expected.values(), strict=True))
+            if decimal is None:
+                numbers = [j for j, own in placed.items() if own.holds in NUMBERS]
+                self.layout = delimited.with_late_decimal(path, self.layout, numbers)
             self.labels = {
                 j: delimited.bare_labels(path, self.layout, j, own.levels)
-                for j, own in zip(self.values, expected.values(), strict=True)
+                for j, own in placed.items()
             }
         self.types = [pa.string()] * len(wanted)
         self.written_dates = [name for name in expected if expected[name].holds == "dates"]
@@ -105,7 +112,7 @@ class TextFile:
 
     def _held(self, name: str, cells: pa.ChunkedArray, rows: pd.Index) -> pa.Array:
         holds, decimal = self.expected[name].holds, self.layout.decimal
-        if holds in ("text", "dates"):
+        if holds not in NUMBERS:
             return held_to_text(cells)
 
         def first(count: int) -> pa.Array | None:
@@ -126,11 +133,14 @@ class TextFile:
 class ParquetFiles:
     """Their rows are numbered from 0, through all the files. Their columns have types already."""
 
-    def __init__(self, path: Path, expected: Mapping[str, Expected], verbatim: Sequence[str]):
-        numbers = [name for name in expected if expected[name].holds in ("integers", "floats")]
+    def __init__(
+        self, path: Path, expected: Mapping[str, Expected], verbatim: Sequence[str]
+    ) -> None:
+        numbers = [name for name in expected if expected[name].holds in NUMBERS]
         schema, self.groups = parquet.row_groups(path, " ".join(numbers))
         self.wanted = [*expected, *verbatim]
-        self.types = [_plain(schema.types[j]) for j in _positions(schema.names, self.wanted, path)]
+        with delimited.naming(path):
+            self.types = [_decoded(schema.types[j]) for j in _positions(schema.names, self.wanted)]
         self.written_dates = [
             name
             for name, kind in zip(expected, self.types, strict=False)
@@ -148,17 +158,13 @@ class ParquetFiles:
         return _frame(columns, rows)
 
 
-PARQUET_ROWS = 2**14  # decoded at once: enough to hide the cost of a call
-TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
+def _decoded(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
-def _positions(header: Sequence[str], names: Sequence[str], path: Path) -> list[int]:
+def _positions(header: Sequence[str], names: Iterable[str]) -> list[int]:
     places = pd.DataFrame([range(len(header))], columns=header)
-    return select(places, names, str(path)).iloc[0].tolist()
+    return select(places, list(names), "it").iloc[0].tolist()
 
 
 def _frame(columns: Mapping[str, pa.Array], rows: pd.Index) -> pd.DataFrame:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from qrscale.inputs.cells import MISSING
-from qrscale.inputs.layout import Layout
+from qrscale.inputs.layout import FRACTION, Layout, decimal_mark
 from qrscale.inputs.messages import counted
 
 # By a part of Arrow's message.
@@ -30,6 +30,20 @@ def naming(path: Path) -> Iterator[None]:
     except (ValueError, OSError, LookupError, csv.Error) as error:
         cause = next((plain for part, plain in CAUSES.items() if part in str(error)), error)
         raise ValueError(f"cannot read {path}: {cause}") from error
+
+
+def with_late_decimal(path: Path, layout: Layout, numbers: Sequence[int]) -> Layout:
+    """With the mark of the first fractions, if the head showed none among these positions."""
+    assumed = layout.decimal == "." and layout.delimiter != ","
+    if assumed and numbers and set(numbers) <= set(layout.whole):
+        for part in _open(path, layout, MISSING, numbers, None):
+            cells = pc.utf8_trim_whitespace(pa.concat_arrays(part.columns))
+            fractions = cells.filter(pc.match_substring_regex(cells, f"^{FRACTION.pattern}$"))
+            if len(fractions):
+                return layout._replace(
+                    decimal=decimal_mark([fractions.to_pylist()], layout.delimiter)
+                )
+    return layout
 
 
 def read_whole(path: Path, layout: Layout, as_text: Collection[int]) -> pa.Table:

@@ -36,6 +36,9 @@ def read_table(
     with delimited.naming(path):
         layout = layout_of(path, " ".join([formula, *columns]), delimiter, decimal, encoding)
         keys = [name for name in layout.names if not is_measured(name, formula, columns)]
+        if decimal is None:
+            numbers = [j for j, name in enumerate(layout.names) if name and name not in keys]
+            layout = delimited.with_late_decimal(path, layout, numbers)
         table = read_cells(path, layout, formula, keys)
         frame = typed_frame(table, layout, formula, keys)
         totals, left_out = summary_rows(frame)

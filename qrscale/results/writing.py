@@ -17,7 +17,8 @@ def print_parts(parts: Iterable[bytes]) -> None:
             raise OSError("it is closed")
         sys.stdout.flush()
         stream = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
-        for rest in map(memoryview, parts):
+        for part in parts:
+            rest = memoryview(part)
             while rest:
                 rest = rest[stream.write(rest) :]
 
