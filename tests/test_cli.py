@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -102,6 +103,12 @@ def test_the_kinds_of_fit_are_reached(run, arguments, options):
     assert out == f"{qrscale.rq(FORMULA, FEW, [0.4, 0.6], **options)}\n"
 
 
+def test_errors_under_constraints_come_from_the_bootstrap(run):
+    FEW.to_csv("few.csv")
+    assert run("--constraints=dep_delay>=0", "--se=auto", "--save=m.json", file="few.csv")[0] == 0
+    assert "boot" in qrscale.load("m.json").summary().method
+
+
 def test_a_bracket_brings_instruments(run):
     z, u, e = np.random.default_rng(0).normal(size=(3, 300))
     frame = pd.DataFrame({"z": z, "d": 2 * z + u, "y": 2 * z + 2 * u + e})
@@ -194,10 +201,7 @@ def test_a_failure_is_one_line_and_leaves_files_alone(run, arguments, cause):
 
 
 def test_an_interrupted_write_leaves_nothing(run, monkeypatch):
-    def interrupt(_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(os, "fsync", interrupt)
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
     assert run("--output=out.csv")[0] == 130
     assert not list(Path().iterdir())
 

@@ -1,9 +1,10 @@
 """The qrscale command. Everything heavy is imported after the arguments are read."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NoReturn
 
 import click
@@ -13,7 +14,11 @@ from qrscale.results.writing import print_parts
 lazy from qrscale.backend import describe_devices
 
 # The library's advice, in the command's words.
-AS_OPTIONS = {"the option unseen='nan'": "--unseen nan", "pass trusted=True": "give --trusted"}
+AS_OPTIONS = {
+    "the option unseen='nan'": "--unseen nan",
+    "pass trusted=True": "give --trusted",
+    "the option censored": "--censored-above",
+}
 
 
 @click.group(
@@ -24,6 +29,9 @@ AS_OPTIONS = {"the option unseen='nan'": "--unseen nan", "pass trusted=True": "g
 @click.version_option(package_name="qrscale")
 def command() -> None:
     """Exact linear quantile regression."""
+    # A scheduler's signal then removes the draft of a file, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, before))
 
 
 @command.command()

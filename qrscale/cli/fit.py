@@ -206,8 +206,8 @@ def fit(
     check_targets({"--output": output, "--plot": plot, "--save": save}, inputs)
     if "draws" in inference or "seed" in inference:
         inference.setdefault("se", "boot")
-    if inference.get("se") == "auto":
-        inference["se"] = None
+    if inference and inference.get("se", "auto") == "auto":
+        inference["se"] = "boot" if options.keys() & {"constraints", "joint"} else None
     if all_rows:
         options["stream"] = False
 
@@ -235,10 +235,10 @@ def fitted(
     reading: Mapping[str, str],
 ) -> Any:
     """The fit of `rq` or `iv`, to a table that also has the columns of some `labels`."""
-    options, estimator = dict(asked), rq
-    if STRING_OR_BACKTICKS.sub("", formula).count("~") > 1:
-        # It has neither a stream nor a bar, so --no-stream and --no-progress hold as it is.
-        options, estimator = {name: own for name, own in asked.items() if own is not False}, iv
+    options, instrumented = dict(asked), STRING_OR_BACKTICKS.sub("", formula).count("~") > 1
+    if instrumented:
+        # It never streams or shows a bar, so --no-stream and --no-progress are already met.
+        options = {name: own for name, own in asked.items() if own is not False}
         if unused := [name for name in options if name not in signature(iv).parameters]:
             raise click.UsageError(f"{flags(unused)} cannot be used with instruments")
     limits = [options.pop(name, None) for name in LIMITS]
@@ -247,4 +247,4 @@ def fitted(
     named = [*labels, *limits, *options.get("by", ()), *map(options.get, ("weights", "folds"))]
     columns = [name for name in named if isinstance(name, str)]
     data = file if is_parquet(file) else read_table(file, formula, columns, **reading)
-    return estimator(formula, data, **options)
+    return iv(formula, data, **options) if instrumented else rq(formula, data, **options)

@@ -31,7 +31,7 @@ class Needs(NamedTuple):
 
 def needs_of(result: Any) -> Needs:
     if not (isinstance(result, Result) and (model := result.source.model)):
-        raise ValueError("the command predicts from a fit of a formula, and this model is none")
+        raise ValueError("the command predicts only from fits of a formula, not of arrays")
     absorbed = (model.factors[name] for keys, slopes in model.absorbed for name in keys + slopes)
     variables = (model.variables | variables_of(absorbed)).values()
     keys = _parts(result.keys) if isinstance(result, Groups) else {}

@@ -1,7 +1,5 @@
 """The command `qrscale predict`."""
 
-import signal
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +40,5 @@ def predict(model: Path, file: Path, trusted: bool, output: Path | None, **optio
     reading, scoring = given(options, READING)
     check_reading(reading, [file])
     check_targets({"--output": output}, [model, file])
-    # A scheduler's signal then removes a long draft, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, before))
     result = qrscale.load(model, trusted=trusted)
     write_predictions(predictions(result, file, reading, **scoring), output)

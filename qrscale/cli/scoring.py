@@ -40,15 +40,15 @@ def predictions(
     size = sys.maxsize if needs.looks_ahead else _block_size(result)
     blocks = read_blocks(file, needs.columns, list(dict.fromkeys(keep)), size, **reading)
     predict = partial(result.predict, rearrange=rearrange, unseen=unseen)
-    empty, hidden = 0, None if progress is None else not progress
-    with tqdm(
-        unit=" rows", unit_scale=True, leave=False, delay=QUIET_SECONDS, disable=hidden
-    ) as bar:
+    hidden = None if progress is None else not progress  # None: unless in a terminal
+    bar = tqdm(unit=" rows", unit_scale=True, leave=False, delay=QUIET_SECONDS, disable=hidden)
+    empty = 0
+    with bar:
         for block, new in _after_earlier_rows(blocks, needs.lag, needs.groups):
             with serial_blas():  # or the last digit would depend on the number of threads
                 values = _naming_the_row(predict, new, file).reshape(len(new), len(quantiles))
             values = values[len(new) - len(block.values) :]
-            empty += np.isnan(values).all(axis=1).sum()
+            empty += int(np.isnan(values).all(axis=1).sum())
             bar.update(len(values))
             columns = [pa.array(own, from_pandas=True) for own in values.T]
             yield pa.table(
