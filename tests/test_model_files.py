@@ -25,11 +25,18 @@ MODELS = FITS | OTHERS
 TERMS = [
     *("x", "z", "x ** 2", "log(x)", "np.sqrt(x)", "exp10(z / 10**2)", "abs(z)", "center(x)"),
     *("I(x / x.std())", "I(2 * np.pi * z)", "np.maximum(z, 0)", "np.where(z > 0, x, -x)", "lag(z)"),
-    *("bs(x, df=5)", "cr(z, df=4)", "cc(x, df=4)", "poly(scale(z), 3)", "I(x.clip(upper=3))"),
+    *(
+        "bs(x, df=5)",
+        "cr(z, df=4)",
+        "cc(x, df=4)",
+        "poly(scale(z), 3)",
+        "I(x.clip(upper=3))",
+        "np.clip(z.round(1), 0, None)",
+    ),
     *("cr(x, df=3, constraints='center')", "I((x > 3) & ~(z < 0))", "I((z > 1).astype(int))"),
     *("kind", "size", "C(firm)", "C(firm, contr.sum)", "C(kind, contr.treatment('b'))"),
     *("C(w, Helmert, levels=[4, 3, 2, 1, 0])", "hashed(person, levels=3)", "C(z > np.median(z))"),
-    *("day", "C(day.dt.month)", "I(day - day.min())", "I(day > '2022-02-01')"),
+    *("day", "I(day.dt.day_name())", "I(day - day.min())", "I(day > '2022-02-01')"),
     *("I(day.dt.tz_convert('America/New_York').dt.day)", "I(kind.isin(['a', 'c']))"),
 ]
 LEVELS = {
@@ -219,6 +226,12 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     with pytest.raises(ValueError, match="too large"):
         made("arrays").save(path)
     assert [own.read_text() for own in path.parent.iterdir()] == ["old"]
+
+
+def test_the_members_of_a_batch_share_their_pickled_columns():
+    data = pd.concat([DATA] * 10).assign(many=np.arange(10 * len(DATA)) % 40)
+    groups = qrscale.rq("y ~ x", data, by="many")
+    assert len(pickle.dumps(list(groups))) < 3 * len(pickle.dumps(groups))
 
 
 @pytest.mark.parametrize("container", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])

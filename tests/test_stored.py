@@ -50,6 +50,12 @@ def test_a_released_fit_has_the_inference_of_a_new_one(released, name):
     np.testing.assert_allclose(old.summary("ker").se, new.summary("ker").se, 1e-6)
 
 
+@pytest.mark.parametrize("name", [name for name, (_, *new) in CASES.items() if new])
+def test_a_released_model_can_be_saved(released, name, tmp_path):
+    released(name).save(path := tmp_path / "model.json")
+    assert_gives(qrscale.load(path, trusted=True), name, VALUES[name])
+
+
 def test_a_released_fit_keeps_its_data_and_gains_the_mean_that_it_forgot(released):
     fit = released("mean")
     np.testing.assert_allclose(fit.predict(DATA[:2]), fit.fitted[:2])

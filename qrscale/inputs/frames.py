@@ -102,11 +102,11 @@ def select(table: Any, columns: Sequence[Any], name: str) -> pd.DataFrame:
 
 
 def narrowed(table: Any, columns: Sequence[Any]) -> Any:
-    """A frame of the same kind, with those of these columns that it has."""
-    names = column_names(table)
-    places = [j for j, name in enumerate(names) if name in columns]
+    """A frame of the same kind, with those of these columns that it has. Nothing is copied."""
+    names, wanted = column_names(table), set(columns)
+    places = [j for j, name in enumerate(names) if name in wanted]
     if index_of(table) is not None:
-        return table.take(places, axis=1)
+        return pd.DataFrame({names[j]: table.iloc[:, j] for j in places}, copy=False)
     if is_loaded_type(table, "pyarrow", "Table"):  # whose metadata describes every column
         return table.select(places).replace_schema_metadata()
     return narwhals.from_native(table).select([names[j] for j in places]).to_native()

@@ -49,7 +49,8 @@ class Source:
     checksum: np.ndarray | None = None
     column_checksums: dict[Any, int] = field(default_factory=dict)
     offered: tuple[str, ...] | None = None  # the design's columns, if the fit has only some
-    stored: tuple[Any, ...] | None = None  # the table's columns that a pickle holds; None means all
+    # The part of the table that a pickle holds, if not all. A batch's members share it.
+    stored: Any = None
 
     def watching(self, sample: Sample | Stream | None = None) -> Source:
         """With the checksums of the table, and of a sample that is not a private copy."""
@@ -71,9 +72,13 @@ class Source:
 
     def pruned(self) -> Source:
         """With only the columns to be stored."""
-        if self.table is None or self.stored is None:
+        return self if self.stored is None else replace(self, table=self.stored)
+
+    def keeping(self, names: Sequence[Any]) -> Source:
+        self.columns(names)  # names one that is missing
+        if self.stored is None:
             return self
-        return replace(self, table=narrowed(self.table, self.stored))
+        return replace(self, stored=narrowed(self.table, [*column_names(self.stored), *names]))
 
     def without_rows(self) -> Source:
         """With only what `design` needs, and the counts."""
@@ -108,7 +113,7 @@ class Source:
         try:
             return select(self.table, names, "data")
         except ValueError as error:
-            if self.stored is None or not set(column_names(self.table)) <= set(self.stored):
+            if self.stored is not self.table:
                 raise
             raise ValueError(
                 f"{error} (a pickle has only the columns used, or given to `keep`)"

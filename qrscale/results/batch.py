@@ -18,7 +18,7 @@ from qrscale.models import Solution
 from qrscale.results import tables
 from qrscale.results.dependence import warn_of_undetermined
 from qrscale.results.fit import Fit
-from qrscale.results.outline import Outline, has_sparse_design, without_rows
+from qrscale.results.outline import SAVE_SUMMARY, Outline, has_sparse_design, without_rows
 from qrscale.results.result import Result
 lazy from qrscale.inputs.group_keys import find_groups, number_groups, read_keys
 lazy from qrscale.inputs.held_out import read_responses
@@ -88,7 +88,7 @@ class Batch(Result):
             return summarize_batch(self, se, **options)
         held = [i for i, member in self.sample.members.items() if member.summary is not None]
         if not held:
-            raise without_rows()
+            raise without_rows(SAVE_SUMMARY)
         return BatchSummary(self, {i: self._fit_at(i).summary(se, **options) for i in held})
 
     def bootstrap(
@@ -138,7 +138,7 @@ class Batch(Result):
     def _adjustments(self, new: Any, y: Any, **options: Any) -> np.ndarray:
         predicted = self.predict(new, **options).reshape(len(self), -1, self.tau.size)
         y = read_responses(self.source, new, y, members=len(self))
-        members = np.flatnonzero(~self.empty)
+        members = np.flatnonzero(~self.empty).tolist()
         usable = usable_rows(y[members], predicted[members])
         shares = ((i, y[i, own], predicted[i, own]) for i, own in zip(members, usable, strict=True))
         return adjustments_of_each(shares, len(self), self.tau.reshape(-1))

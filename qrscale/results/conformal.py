@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from fractions import Fraction
 
 import numpy as np
 
 from qrscale.inputs.messages import counted
 from qrscale.results.checks import announce
 
-LARGEST_DENOMINATOR = 10**9  # so that 0.95, and 1 - 0.05, are exactly 19 / 20
+ROUNDING = 1e-15  # 1 - 0.9 falls short of a tenth
 
 
 class TooFewRows(ValueError):
@@ -37,20 +36,17 @@ def adjustments(y: np.ndarray, predicted: np.ndarray, tau: np.ndarray) -> np.nda
     A new row's residual is as likely to take any rank among these. Ranks are rounded away from
     the middle, so neither tail holds more than its share.
     """
-    tails = [Fraction(min(t, 1 - t)).limit_denominator(LARGEST_DENOMINATOR) for t in tau.tolist()]
-    if len(y) < (least := math.ceil(1 / (min(tails) or np.finfo(float).eps)) - 1):
+    tails, outward = np.minimum(tau, 1 - tau) + ROUNDING, np.where(tau < 0.5, -1, 1)
+    if not (beyond := (tails * (len(y) + 1)).astype(int)).all():
+        least = counted(math.ceil(1 / tails.min()) - 1, "held-out row")
         raise TooFewRows(
-            f"calibrating tau = {tau[np.argmin(tails)]:g} needs at least "
-            f"{counted(least, 'held-out row')}; got {len(y):,}"
+            f"calibrating tau = {tau[tails.argmin()]:g} needs at least {least}; got {len(y):,}"
         )
-    found = np.empty(len(tau))
-    for t, (tail, own) in enumerate(zip(tails, predicted.T, strict=True)):
-        outward, beyond = 1 if tau[t] >= 0.5 else -1, math.floor(tail * (len(y) + 1))
-        reach = outward * (y - own)
-        # Or rounding could leave a whole heap of equal responses just outside.
-        reach = np.where(outward * own + reach < outward * y, np.nextafter(reach, np.inf), reach)
-        found[t] = outward * np.partition(reach, -beyond)[-beyond]
-    return found
+    y, predicted = outward * y[:, None], outward * predicted
+    reach = y - predicted
+    # Or rounding could leave a whole heap of equal responses just outside.
+    reach = np.where(predicted + reach < y, np.nextafter(reach, np.inf), reach)
+    return outward * np.sort(reach, axis=0)[-beyond, range(len(tau))]
 
 
 def adjustments_of_each(

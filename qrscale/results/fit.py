@@ -15,7 +15,7 @@ from qrscale.inputs.sample import Sample, with_columns
 from qrscale.inputs.sparsity import on_host
 from qrscale.results import tables
 from qrscale.results.dependence import Dependence, breaks, dependence_of, determined
-from qrscale.results.outline import Outline, without_rows
+from qrscale.results.outline import SAVE_SUMMARY, Outline, without_rows
 from qrscale.results.result import Result
 lazy from qrscale.fitting import solved
 lazy from qrscale.inference.moments import Moments
@@ -138,7 +138,7 @@ class Fit(Result):
         if not isinstance(self.sample, Outline):
             return summarize(self, se, **options)
         if self.sample.summary is None or se or options:
-            raise without_rows()
+            raise without_rows(SAVE_SUMMARY)
         return SavedSummary.of(self, self.sample.summary)
 
     def bootstrap(
@@ -212,6 +212,7 @@ class Fit(Result):
 
     def plot_lines(self, x: Any = None, *, ax: Any = None) -> Any:
         """Draw the fitted quantiles over a scatter of the data."""
+        self._require_uncalibrated("plot_lines")
         return plot_lines(self, x, ax=ax)
 
     def caveats(self) -> Iterator[str]:

@@ -9,12 +9,11 @@ from qrscale.inputs.sample import Factors, Sample, Stream
 from qrscale.inputs.sparsity import is_sparse
 from qrscale.results.dependence import Dependence
 
+SAVE_SUMMARY = "summary(), without options, gives only one that was passed to `save`"
 
-def without_rows() -> ValueError:
-    return ValueError(
-        "this needs the fitted rows, which a model file does not hold; "
-        "fit again, or pickle the fit. For standard errors, give `save` a summary"
-    )
+
+def without_rows(remedy: str = "use the fit itself, or its pickle") -> ValueError:
+    return ValueError(f"this needs the fitted rows, which a model file does not hold; {remedy}")
 
 
 @dataclass(frozen=True)

@@ -165,9 +165,7 @@ class Result(Stored):
         self.require_unchanged()
         if isinstance(self.sample, Stream) or self.source.table is None:
             raise ValueError("keep is for a fit to a frame in memory")
-        self.source.columns(columns)
-        stored = self.source.stored and (*self.source.stored, *columns)
-        return replace(self, source=replace(self.source, stored=stored))
+        return replace(self, source=self.source.keeping(columns))
 
     def to_frame(self) -> pd.DataFrame:
         """The coefficients as a tidy frame: term, tau, estimate."""
@@ -246,7 +244,7 @@ class Result(Stored):
         whole = self._with(source=replace(self.source, stored=None))
         restore, arguments = whole.__reduce__()
         twin = restore(*deepcopy(arguments, memo))
-        return twin._with(source=replace(twin.source, stored=self.source.stored))
+        return twin._with(source=replace(twin.source, stored=deepcopy(self.source.stored, memo)))
 
     def _state(self) -> dict[str, Any]:
         source = self.source.pruned()

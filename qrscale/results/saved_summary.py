@@ -19,7 +19,8 @@ class SavedSummary(Summary):
     @classmethod
     def of(cls, fit: Fit, figures: dict[str, Any]) -> SavedSummary:
         given = {name: value for name, value in figures.items() if name not in COMPUTED}
-        summary = cls(fit=fit, **given | {"support": None})
+        given |= {"fit": fit, "support": None}
+        summary = cls(**given)
         vars(summary).update({own: figures[name] for name, own in COMPUTED.items()})
         return summary
 

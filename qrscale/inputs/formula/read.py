@@ -20,7 +20,7 @@ from qrscale.inputs.formula.variables import (
     usage_of,
     warn_of_respelled_levels,
 )
-from qrscale.inputs.frames import column_names, common_index, select
+from qrscale.inputs.frames import column_names, common_index, narrowed, select
 from qrscale.inputs.group_keys import Grouping
 from qrscale.inputs.sample import Sample
 from qrscale.inputs.source import Source
@@ -76,6 +76,7 @@ def read_formula(
         terms, kinds, in_memory(columns), columns, labels, sparse=True
     )
     codes = level_codes(values, slice(None) if rows is None else rows, len(frame))
+    stored = narrowed(table, used) if set(column_names(table)) - set(used) else None
     source = Source(
         len(frame),
         frame.index,
@@ -85,7 +86,7 @@ def read_formula(
         len(frame) - len(y),
         gaps,
         codes,
-        stored=tuple(used),
+        stored=stored,
     )
     factors = tuple(Factor.of(given) for given in model.labelled(columns, labels))
     for factor in factors:

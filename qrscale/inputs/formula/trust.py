@@ -19,6 +19,7 @@ from qrscale.inputs.formula.expressions import (
     FUNCTIONS,
     LOOKUPS,
     PATSY_CONTRASTS,
+    Expression,
     called,
     reads,
     rebuilt,
@@ -28,12 +29,11 @@ from qrscale.inputs.formula.transforms import Transform, scaled
 
 # These bound the work for each row, far above what models need.
 LONGEST_CODE, LONGEST_TEXT = 10_000, 200
-MOST_DEGREE, MOST_KNOTS = 30, 1000
+MOST_DEGREE, MOST_KNOTS, MOST_DECIMALS = 30, 1000, 308
 MOST_CONTRASTED = 2000  # levels: any coding but a base level's is a square matrix
 LARGEST_WHOLE = 2**63 - 1  # beyond it NumPy computes with Python's integers
 
 NUMPY_CONSTANTS = ("pi", "e", "inf")
-ARGUMENTS = {np.where: 3, np.clip: 3, np.round: 2}  # one more would be written into
 METHOD_OPTIONS = ("lower", "upper", "decimals", "inclusive")
 CASTS = ("int", "float", "bool")
 TIME_FIELDS = (
@@ -61,7 +61,7 @@ def require_harmless(model: Model) -> None:
     for name, code in model.codes.items():
         try:
             _require(len(code) <= LONGEST_CODE)
-            _Term(name, model).check()
+            _Term(Expression(code, model.kinds), model).check(len(model.levels.get(name, ())))
         except Untrusted, ArithmeticError, MemoryError, RecursionError, TypeError, ValueError:
             raise Untrusted(
                 f"its term {code[:LONGEST_TEXT]!r} goes beyond arithmetic and the documented "
@@ -70,15 +70,14 @@ def require_harmless(model: Model) -> None:
 
 
 class _Term:
-    def __init__(self, name: str, model: Model) -> None:
-        self.model, self.expression = model, model.factors[name]
-        self.n_levels = len(model.levels.get(name, ()))
+    def __init__(self, expression: Expression, model: Model) -> None:
+        self.expression, self.model = expression, model
 
-    def check(self) -> None:
+    def check(self, n_levels: int) -> None:
         """Only a whole term may be a category, or have several columns."""
         tree = self._with_learnt(self.expression.tree)
         if called(tree) in (category, hashed):
-            self._check_category(tree)
+            self._check_category(tree, n_levels)
         elif isinstance(called(tree), Transform):
             self._check_transform(tree, MOST_KNOTS)
         else:
@@ -101,10 +100,10 @@ class _Term:
         _require(state.get("degree", 0) <= MOST_DEGREE)
         _require(all(np.ndim(own) < 2 and np.size(own) <= most_values for own in state.values()))
 
-    def _check_category(self, call: Any) -> None:
+    def _check_category(self, call: Any, n_levels: int) -> None:
         values, *options = _arguments(call)
         self._value(values)
-        sizes, square = [self.n_levels], False
+        sizes, square = [n_levels], False
         for option in options:
             if contrast := _contrast(option):
                 square |= contrast.lower() != "treatment"
@@ -144,13 +143,15 @@ class _Term:
             self._check_transform(call, 1)
             return Rows.NUMBERS
         _require(not call.keywords)
+        if function is np.round:
+            return self._rounded(*call.args)
+        if function in (np.where, np.clip):
+            _require(len(call.args) == 3)  # one more would be written into
+            return self._mixture(call.args, open_ends=function is np.clip)
         values = list(map(self._value, call.args))
         if function is FUNCTIONS["I"]:
             (value,) = values
             return value
-        if function in ARGUMENTS:
-            _require(len(values) <= ARGUMENTS[function] and len(values) > (function is np.where))
-            return _chosen_from(values)
         is_ufunc = isinstance(function, np.ufunc) and (function.nout, function.signature) == (
             1,
             None,
@@ -162,9 +163,11 @@ class _Term:
     def _value_of_method(self, owner: ast.expr, name: str, call: ast.Call) -> Any:
         _require(all(keyword.arg in METHOD_OPTIONS for keyword in call.keywords))
         match owner, name, _arguments(call):
-            case _, "abs" | "clip" | "round", arguments:
+            case _, "round", arguments:
+                return self._rounded(owner, *arguments)
+            case _, "abs" | "clip", arguments:
                 _require(isinstance(self._value(owner), Rows))
-                return _chosen_from(list(map(self._value, [owner, *arguments])))
+                return self._mixture([owner, *arguments], open_ends=True)
             case _, "between", arguments:
                 return self._numbers_from(owner, *arguments)
             case _, "isin", [listed]:
@@ -175,7 +178,20 @@ class _Term:
             case ast.Attribute(times, "dt"), "tz_convert", [ast.Constant(str(zone))]:
                 _require(zone in available_timezones() and self._value(times) is Rows.TIMES)
                 return Rows.TIMES
+            case ast.Attribute(times, "dt"), "total_seconds", []:
+                return self._numbers_from(times)
+            case ast.Attribute(times, "dt"), "day_name" | "month_name", []:
+                self._numbers_from(times)
+                return Rows.OBJECTS
         raise Untrusted
+
+    def _rounded(self, values: ast.expr, decimals: ast.expr | None = None) -> Rows:
+        _require(decimals is None or abs(ast.literal_eval(decimals)) <= MOST_DECIMALS)
+        return _chosen_from([self._value(values)])
+
+    def _mixture(self, operands: list[ast.expr], open_ends: bool) -> Rows:
+        given = (own for own in operands if not (open_ends and _is_none(own)))
+        return _chosen_from(list(map(self._value, given)))
 
     def _numbers_from(self, *operands: ast.expr) -> Rows:
         values = list(map(self._value, operands))
@@ -186,6 +202,10 @@ class _Term:
 def _require(condition: Any) -> None:
     if not condition:
         raise Untrusted
+
+
+def _is_none(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
 
 
 def _arguments(call: ast.Call) -> list[ast.expr]:
