@@ -216,10 +216,8 @@ class QuantileRegressorCV(QuantileRegressor):
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a model file for `qrscale.load`. Of `cv` it holds only a number."""
-        own = (
-            self if isinstance(self.cv, Integral | None) else copy(self).set_params(cv="not saved")
-        )
-        QuantileRegressor.save(own, path)
+        cv = self.cv if isinstance(self.cv, Integral | None) else "not saved"
+        QuantileRegressor.save(copy(self).set_params(cv=cv), path)
 
     def _penalty(
         self, sample: Sample, tau: np.ndarray, options: Options, groups: Any = None

@@ -109,5 +109,6 @@ def test_bad_rows():
     ]:
         with pytest.raises(ValueError, match=message):
             fit.calibrate(*arguments)
-    with pytest.raises(ValueError, match="y must give the responses"):
-        qrscale.fit(X[FITTED], Y[FITTED]).calibrate(X[HELD])
+    for other in qrscale.fit(FRAME[["x0"]], Y), qrscale.rq("y.rank() ~ x0", FRAME[FITTED]):
+        with pytest.raises(ValueError, match="y must give the responses"):
+            other.calibrate(held)

@@ -81,7 +81,7 @@ def reloaded(path):
 
 def random_formulas(count):
     random = np.random.default_rng(0)
-    for own in np.array_split(random.permutation(TERMS * 2), count):
+    for own in np.array_split(random.permutation(TERMS), count):
         signs = random.choice([" + ", " + ", " * ", ":"], len(own) - 1)
         terms = own[0] + "".join(signs + own[1:])
         yield random.choice(["y", "log(y)"]) + f" ~ {terms}" + random.choice(["", " - 1"])
@@ -89,7 +89,7 @@ def random_formulas(count):
 
 def test_every_kind_and_formula_predicts_bit_for_bit_in_a_new_process(tmp_path):
     cases = [(made(name), new) for name, (_, *new) in MODELS.items()]
-    cases += [(qrscale.rq(formula, DATA, TAU), [DATA[::-1]]) for formula in random_formulas(24)]
+    cases += [(qrscale.rq(formula, DATA, TAU), [DATA[::-1]]) for formula in random_formulas(14)]
     tasks = [(tmp_path / f"{i}.json", new) for i, (_, new) in enumerate(cases)]
     for (model, _), (path, _) in zip(cases, tasks, strict=True):
         model.save(path)

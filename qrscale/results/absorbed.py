@@ -31,10 +31,8 @@ class AbsorbedFit(Fit):
 
         The factor with most levels has the intercept, and the first level of each other is 0.
         """
-        found = {}
-        for (factor, columns), blank in zip(
-            spans(self.sample.factors), self._blanks(), strict=True
-        ):
+        found, blanks = {}, self._blanks()
+        for (factor, columns), blank in zip(spans(self.sample.factors), blanks, strict=True):
             values = np.nan_to_num(self.level_coef.T[columns])
             values[0] -= (values[1:] * factor.centres[..., None]).sum(axis=0)
             values[blank] = np.nan
@@ -113,10 +111,8 @@ class AbsorbedFit(Fit):
         if isinstance(self.sample, Outline):
             return self.sample.blanks
         return tuple(
-            ~np.array(
-                [self._rows_in(factor) > 0, *(self._varies(factor, s) for s in factor.slopes)]
-            )
-            for factor, _ in spans(self.sample.factors)
+            ~np.array([self._rows_in(own) > 0, *(self._varies(own, at) for at in own.slopes)])
+            for own, _ in spans(self.sample.factors)
         )
 
     def _rows_in(self, factor: Factor) -> np.ndarray:

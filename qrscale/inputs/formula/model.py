@@ -33,7 +33,7 @@ from qrscale.inputs.formula.expressions import (
     run,
     variables_of,
 )
-from qrscale.inputs.formula.learning import Gather, learn
+from qrscale.inputs.formula.learning import Gather, in_memory, learn
 from qrscale.inputs.formula.terms import Absorbed, Terms
 from qrscale.inputs.formula.variables import (
     conformed,
@@ -146,6 +146,9 @@ class Model:
         columns, rows, usable = self._complete(table, [self.response], "raise", groups)
         y = np.full(len(usable), np.nan)
         if usable.any():
+            name, learnt = self.response, dict(self.learnt)
+            if mixing := learn_factor(name, self.factors[name], in_memory(columns), learnt):
+                raise ValueError(f"{mixing}, so y must give the responses of the new rows")
             y[usable] = self.outcome(columns, rows)
         return y
 

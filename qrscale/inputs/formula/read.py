@@ -77,17 +77,8 @@ def read_formula(
     )
     codes = level_codes(values, slice(None) if rows is None else rows, len(frame))
     stored = narrowed(table, used) if set(column_names(table)) - set(used) else None
-    source = Source(
-        len(frame),
-        frame.index,
-        table,
-        model,
-        rows,
-        len(frame) - len(y),
-        gaps,
-        codes,
-        stored=stored,
-    )
+    counts = len(frame) - len(y), gaps
+    source = Source(len(frame), frame.index, table, model, rows, *counts, codes, stored=stored)
     factors = tuple(Factor.of(given) for given in model.labelled(columns, labels))
     for factor in factors:
         if kinds.get(factor.names[0]) is TEXT:  # a column by itself
