@@ -12,14 +12,6 @@ import pandas as pd
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run such a cell
 
 
-def predictions(result: Any, new: pd.DataFrame, rearrange: bool, unseen: str) -> pd.DataFrame:
-    """A row for each row of new data, under its label, and a column for each quantile."""
-    columns = [f"q{tau}" for tau in result.tau.tolist()]
-    frame = pd.DataFrame(result.predict(new, rearrange, unseen=unseen), columns=columns)
-    frame.insert(0, "row", new.index.to_flat_index())
-    return frame
-
-
 def as_csv(frame: pd.DataFrame) -> str:
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from qrscale.inputs.formula.trust import Untrusted
 from qrscale.results.model_records import decoded, encoded
-from qrscale.results.output import write_whole
+from qrscale.results.writing import drafted
 
 FORMAT, VERSION = "qrscale model", 1
 MOST_BYTES = 250_000_000  # some ten million numbers, which take a gigabyte to read
@@ -20,7 +20,8 @@ def save(model: Any, path: str | os.PathLike) -> None:
     whole = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "model": content}
     text = _compact(whole) + b"\n"
     _require_size(len(text), "the model")
-    write_whole({Path(path): text})
+    with drafted(Path(path)) as draft:
+        draft.write_bytes(text)
 
 
 def read_model(file: BinaryIO, path: object, trusted: bool) -> Any:
