@@ -48,6 +48,12 @@ def test_the_fit_is_printed(run):
     assert run("--tau", "0.9,0.1:0.2:0.1", "--tau", "0.5") == (0, f"{expected}\n", "")
 
 
+@pytest.mark.parametrize("options", [(), ("--se", "iid")])
+def test_a_long_result_is_printed_whole(run, options):
+    printed = run("--tau", "0.02:0.98:0.02", *options, formula="arr_delay ~ carrier")[1]
+    assert (printed.count("tau="), printed.count("carrier[T.UA]") > 1) == (49, True)
+
+
 def test_layout_options_apply_to_the_text_files_alone(run):
     FLIGHTS.to_parquet("old.parquet")
     FLIGHTS.head(3).to_csv("new.csv", sep="~", index=False)

@@ -24,7 +24,7 @@ SIGNED_NUMBER = r"^[+-]\d+([.,]\d+)?$"
 def write_report(report: Any, as_table: bool, output: Path | None) -> None:
     """A fit or a summary, which is printed `as_table` or else as CSV."""
     if output is None and as_table:
-        _write([f"{report}\n".encode()], output)
+        _write([f"{report.to_text()}\n".encode()], output)
     elif _suffix(output) == ".parquet":
         _write([report.to_frame().to_parquet(index=False)], output)
     else:

@@ -257,6 +257,10 @@ class Result(Stored):
     def _from_state(cls, state: dict[str, Any]) -> Any:
         return cls(**state | {"source": state["source"].toggled(state["sample"])})
 
+    def to_text(self) -> str:
+        """The whole table, of which `print` shows one screen."""
+        return self._table().whole_text()
+
     def __repr__(self) -> str:
         return self._table().text()
 

@@ -79,6 +79,10 @@ class Tabulated(Statistics):
         """A pipe table with the quantiles side by side."""
         return self._table(digits).markdown()
 
+    def to_text(self) -> str:
+        """The whole table, of which `print` shows one screen."""
+        return self._table().whole_text()
+
     def __repr__(self) -> str:
         return self._table().text()
 
