@@ -56,7 +56,7 @@ def _capped_losses(part: Part, centre: Array, tau: Array, cap: Array, basis: Arr
     loss = tau * residuals
     loss = xp.minimum(xp.maximum(loss, loss - residuals), cap)
     loss *= part.weight[..., None, :]
-    return loss @ part.X @ basis
+    return loss @ (part.X @ basis)  # in the other order, tiny units would underflow
 
 
 def trusted_distances(
