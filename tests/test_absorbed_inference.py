@@ -33,6 +33,7 @@ def test_named_sandwiches_are_those_of_the_dummies(se):
     assert own.df == whole.df
 
 
+@pytest.mark.exhaustive
 def test_the_default_is_the_spread_over_samples_of_a_short_panel():
     fits = [
         qrscale.rq("y ~ x + z | firm", simulate(150, 6, seed), [0.2, 0.5]) for seed in range(250)

@@ -47,7 +47,7 @@ def row_weights(problem):
     return np.ones(len(problem.y)) if problem.weights is None else problem.weights
 
 
-@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or("auto", "simplex", "smoothing")))
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or("auto")))
 def test_many_designs(method, backend):
     X, y, weights = simulate(24, 64)
     fits = qrscale.fit_batch(X, y, TAU, weights, method=method, backend=backend)

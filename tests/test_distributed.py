@@ -76,6 +76,7 @@ def on_four_devices(script):
     assert_succeed(finish(start("-c", script, JAX_NUM_CPU_DEVICES="4")))
 
 
+@pytest.mark.exhaustive
 def test_one_program_on_shards_under_the_callers_mesh():
     on_four_devices("""
     from qrscale.design.streamed import Streamed

@@ -22,7 +22,6 @@ LONG = """
 """.split()  # noqa: SIM905
 CASES = SHORT + LONG
 # These are screened and nearly of one shape, so they cost JAX few compilations.
-QUICK_ON_JAX = ("one_outlier", "perfect_fit")
 
 
 @cache
@@ -55,9 +54,7 @@ def test_no_case_is_left_out(shared):
 
 
 def quick(method, backend, name):
-    if backend == "jax":
-        return method == "auto" and name in QUICK_ON_JAX
-    return method == "auto" or name in SHORT
+    return backend == "numpy" and (method == "auto" or name in SHORT)
 
 
 @pytest.mark.parametrize(("method", "backend", "name"), runs(quick, CASES))

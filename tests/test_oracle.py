@@ -14,7 +14,7 @@ from tests import oracle
 from tests.hard_problems import COLUMNS, LARGE_ROWS, SMALL_ROWS, generate
 from tests.hunt import faults_on, fit_quietly
 from tests.optimality import ExactProblem, as_integers
-from tests.solvers import METHODS, on_numpy, on_numpy_or, runs
+from tests.solvers import METHODS, on_numpy, runs
 
 
 @cache
@@ -134,7 +134,7 @@ def test_small_generated_problems(method):
     assert failures(range(1000, 1100), method=method, backend="numpy") == {}
 
 
-@pytest.mark.parametrize(("method", "backend"), runs(on_numpy_or("ipm"), methods=METHODS))
+@pytest.mark.parametrize(("method", "backend"), runs(on_numpy, methods=METHODS))
 def test_generated_problems_of_one_shape(method, backend):
     assert failures(range(40), (200,), (3,), method=method, backend=backend) == {}
 

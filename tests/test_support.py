@@ -89,6 +89,7 @@ UNEVEN = {
 
 @pytest.mark.filterwarnings("ignore:the response is heaped")
 @pytest.mark.parametrize("name", UNEVEN)
+@pytest.mark.exhaustive
 def test_an_uneven_design_is_covered(name):
     (tau, design), rng = UNEVEN[name], np.random.default_rng(0)
     summaries = [

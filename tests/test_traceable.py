@@ -54,6 +54,7 @@ def test_gradient_matches_finite_differences(dtype):
     assert not gradient[3].any()
 
 
+@pytest.mark.exhaustive
 def test_a_bad_member_is_nan_and_spares_the_others(dtype):
     X, y, w = problems(9)
     tau = np.tile(TAU, (9, 1))
@@ -191,6 +192,7 @@ def test_float64_lowers_for_cuda():
     assert "callback" not in exported.mlir_module()
 
 
+@pytest.mark.exhaustive
 def test_an_array_traced_in_float32_is_not_rounded_in_float64():
     random = np.random.default_rng(0)
     design, response = random.normal(size=(40, 2)), random.normal(size=40)
