@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.optimize import linprog
+from scipy.optimize import LinearConstraint, linprog
 
 import qrscale
 from tests.optimality import ExactProblem
@@ -88,16 +88,22 @@ def generate(seed, rows):
     return Problem(pd.DataFrame(data), columns, factors, rng.random() < 0.2, tau)
 
 
-def imbalance(X, y, w, tau, fitted):
-    """How far the rows on the plane are from balancing the others, in typical weights."""
+def imbalance(X, y, w, tau, fitted, active=()):
+    """How far the rows on the plane are from balancing the others, in typical weights.
+
+    The `active` constraints are rows of the last columns, whose duals have no upper bound.
+    """
     resid, unit = y - fitted, np.median(w)
     tied = abs(resid) <= TIED * (abs(y) + abs(y).mean())
-    X = X * (1 / abs(X).max(axis=0).toarray().clip(1e-300))
+    scales = 1 / abs(X).max(axis=0).toarray().clip(1e-300)
+    active = [np.pad(row, (len(scales) - len(row), 0)) * scales for row in active]
+    normals = np.reshape([row / abs(row).max() for row in active], (-1, len(scales)))
+    X, q = X * scales, len(normals)
     p, w, slack = X.shape[1], w / unit, sparse.eye_array(X.shape[1])
-    bounds = np.vstack([np.outer(w[tied], [tau - 1, tau]), np.tile([0, np.inf], (2 * p, 1))])
+    bounds = np.vstack([np.outer(w[tied], [tau - 1, tau]), np.tile([0, np.inf], (q + 2 * p, 1))])
     found = linprog(
-        np.repeat([0, 1], [tied.sum(), 2 * p]),
-        A_eq=sparse.hstack([X.tocsr()[tied].T, slack, -slack]),
+        np.repeat([0, 1], [tied.sum() + q, 2 * p]),
+        A_eq=sparse.hstack([X.tocsr()[tied].T, sparse.csr_array(normals.T), slack, -slack]),
         b_eq=-(w * (tau - (resid < 0)) * ~tied) @ X,
         bounds=bounds,
         method="highs-ipm",
@@ -139,8 +145,41 @@ def faults_of(problem, **options):
     return [fault for fault, found in checks.items() if found]
 
 
+def faults_under_constraints(problem, seed, **options):
+    """Of the fit and of a draw, whose effects are found again with its slopes held."""
+    rng, frame, tau = np.random.default_rng(seed), problem.frame, problem.tau
+    if not (p := len(problem.columns)):
+        return []
+    sizes = abs(frame[problem.columns].to_numpy()).max(0).clip(1)
+    R = np.vstack([np.eye(p)[rng.random(p) < 0.5], rng.choice([-1, 1, 2], (2, p))]) * sizes
+    lower = R @ (rng.normal(size=p) / sizes) - rng.choice([0, 0, 1], len(R))
+    upper = lower + rng.choice([np.inf, np.inf, 2], len(R))
+    R, limits = np.vstack([R, -R]), np.append(lower, -upper)
+    options["constraints"] = LinearConstraint(R, limits)
+
+    def faults_at(slopes, fitted, w):
+        slack = (R @ slopes - limits) / (1 + abs(R) @ abs(slopes))
+        y, live = frame.y.to_numpy(), w > 0
+        rows = problem.design[live], y[live], w[live], tau, fitted[live]
+        if not np.isfinite(slopes).all() or (slack < -1e-11).any():
+            return ["infeasible"]
+        return ["not optimal"] * (not imbalance(*rows, R[slack < 1e-11]) < 1e-6)
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        fit = qrscale.rq(problem.formula, frame, tau, "w", **options)
+        faults = faults_at(fit.coef, fit.fitted.to_numpy(), frame.w.to_numpy())
+        if faults or not fit.exact or min(tau, 1 - tau) < 0.05 or seed % 2:
+            return faults + ["unproven"] * (not fit.exact)
+        boot = fit.bootstrap(2, seed=seed)
+        held = frame[problem.columns].to_numpy() @ boot.coef[0]
+        effects = problem._replace(columns=[]).formula, frame.assign(y=frame.y - held), tau
+        fitted = held + qrscale.rq(*effects, boot.weights(0)).fitted.to_numpy()
+    return [f"a draw is {fault}" for fault in faults_at(boot.coef[0], fitted, boot.weights(0))]
+
+
 if __name__ == "__main__":
     first, count, rows = map(int, sys.argv[1:])
     for seed in range(first, first + count):
-        if faults := faults_of(problem := generate(seed, rows)):
+        problem = generate(seed, rows)
+        if faults := faults_of(problem) + faults_under_constraints(problem, seed):
             print(seed, problem.formula, problem.tau, len(problem.frame), faults, flush=True)

@@ -145,7 +145,9 @@ def long_step(lp: Programme, box: Box, far: Array, descent: Descent) -> Descent:
     """Follow the steepest edge past as many rows as still lower the loss."""
     xp, (vertex, prices) = lp.xp, descent[:2]
     steepness = (prices.excess - prices.rounding) / prices.edges
-    slot = xp.where(prices.lowering, 1, steepness).argmax(-1)[:, None]
+    # Leaving a constraint may be a ray, at which lowering ends, so those edges come last.
+    turn = 1 if box.hard is None else 2 - pick(box.hard, vertex.basis)
+    slot = xp.where(prices.lowering, turn, steepness).argmax(-1)[:, None]
     leaving = (xp.arange(vertex.basis.shape[-1]) == slot) & descent.active
     change, flat = _needed_change(lp, box, vertex, prices, slot)
     # How fast each residual falls along the edge. Passing a row sends its dual to the far bound.
@@ -158,11 +160,12 @@ def long_step(lp: Programme, box: Box, far: Array, descent: Descent) -> Descent:
     # Rounding must not carry the step past the row that ends the descent, along a flat edge.
     needed = abs(change) - pick(prices.rounding, slot) * ~flat
     step = first_reaching(when, gain, needed)
-    endless = descent.active & (total(gain) < needed)
-    endless &= lp.rhs is not None  # without one, a dual of 0 is feasible
+    unmet = descent.active & (total(gain) < needed)
+    endless = unmet & (lp.rhs is not None)  # without one, a dual of 0 is feasible
     met = ahead & (when == step) & ~endless
     if box.hard is not None:  # a ray that moves constraints alone has no lowest point, and no cost
-        endless &= ~flat | ((speed > 0) & ~box.hard).any(-1, keepdims=True)
+        ray = unmet & flat & ~((speed > 0) & ~box.hard).any(-1, keepdims=True)
+        met, endless = met & ~ray, endless & ~ray
     row = argmax(gain * met)
     moving = pick(met, row)
     step = step * moving
