@@ -192,3 +192,23 @@ def test_what_is_not_offered_is_refused(request_, message):
     panel = simulate(20, 10).eval("late = 1.0 * (year > 7)")
     with pytest.raises(ValueError, match=message):
         request_(qrscale.rq("y ~ x + late | firm", panel))
+
+
+@pytest.mark.filterwarnings("ignore:.*of a single row")
+@pytest.mark.parametrize("options", [{}, {"cluster": "firm"}, {"se": "ker"}, {"jackknife": True}])
+def test_rows_that_are_alone_in_a_level_change_no_error(options):
+    panel, lone = simulate(8, 300), simulate(900, 1, seed=1).eval("firm = firm + 8")
+    panel["year"] %= 5
+    own, more = (
+        qrscale.rq(FORMULA, data, TAU).summary(**options)
+        for data in (panel, pd.concat([panel, lone]))
+    )
+    np.testing.assert_allclose(more.se, own.se, rtol=1e-6)
+    np.testing.assert_allclose(more.df, own.df)
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + z", FORMULA])
+def test_nested_ways_are_the_coarser_one(formula):
+    fit = qrscale.rq(formula, simulate(60, 20).eval("industry = firm // 3"), TAU)
+    both, coarser = (fit.summary(cluster=ways) for ways in (["firm", "industry"], "industry"))
+    np.testing.assert_array_equal(both.cov, coarser.cov)

@@ -61,7 +61,7 @@ class Halves:
             rows = half.rows
             found = linearised(half, t, bandwidth(rows.tau[t], rows.n, rule).item(), se)
             theirs = np.linalg.solve(bread, rows.basis @ inverse(found.hessian[None])[0])
-            scores[own] -= (
+            scores[np.flatnonzero(own)[half.used]] -= (
                 found.psi[:, None] * found.Z @ theirs.T * (self.panel.rows.unit / rows.unit / 2)
             )
         return scores

@@ -14,6 +14,7 @@ from qrscale.inputs.sample import Sample
 from qrscale.inputs.sparsity import as_dense, on_host
 
 SOLE = 0.74  # of the leverage of a dummy for one row or cluster: its effects take the rest
+SINGLETON_ROUNDS = 10  # each leaves far fewer rows alone than the last, but for a chain of levels
 
 
 def within_levels(sample: Sample) -> tuple[np.ndarray, Compressed]:
@@ -27,6 +28,21 @@ def within_levels(sample: Sample) -> tuple[np.ndarray, Compressed]:
     return left, columns
 
 
+def _without_singletons(sample: Sample) -> Sample:
+    """With no weight on rows that are alone in a level. They tell nothing, so no n counts them."""
+    w = np.ones(sample.n_rows) if sample.weights is None else sample.weights
+    copies = w if sample.weight_type == "frequency" else 1.0 * (w > 0)
+    left = copies.copy()
+    for _ in range(SINGLETON_ROUNDS):
+        alone = [np.bincount(own.codes, left)[own.codes] == 1 for own in sample.factors]
+        if not left[lone := np.any(alone, axis=0)].any():
+            break
+        left[lone] = 0
+    if (left == copies).all() or not left.any():
+        return sample
+    return replace(sample, weights=w * (left > 0))
+
+
 class Panel:
     """Its `rows` are those of the same fit to what the factors leave of the columns."""
 
@@ -35,6 +51,7 @@ class Panel:
         assert isinstance(sample, Sample)
         assert effects is not None
         self.estimate, self.effects, self.factors = estimate, np.nan_to_num(effects), sample.factors
+        sample = _without_singletons(sample)
         left, self.columns = within_levels(sample)
         within = replace(sample, X=left, factors=())
         self.rows = Rows(Estimate(within, estimate.tau, estimate.coef, estimate.options), SOLE)

@@ -50,6 +50,8 @@ def errors_of(
     ]
     if (key := (se, rule, lags, *digests)) not in fit._sandwiches:
         halves = None if periods is None else Halves(fit.panel, periods)
+        if len(ways) == 2 and len(ways[0].crossed(ways[1])) == max(map(len, ways)):
+            ways = [min(ways, key=len)]  # which holds the clusters of the other whole
         each: Sequence[Clusters | None] = ways or (None,)
         found = [_one_way(fit, rows, se, rule, way, halves, lags) for way in each]
         if len(ways) == 2:
