@@ -73,6 +73,18 @@ def generate(seed, rows, joint=None, shape=None):
     )
 
 
+def with_levels(problem, seed):
+    """With a dummy for about every four rows, which makes the design sparse."""
+    rng, n = np.random.default_rng(seed), len(problem.y)
+    dummies = 1.0 * (rng.integers(n // 4, size=(n, 1)) == np.arange(1, n // 4))
+    return problem._replace(
+        X=np.hstack([problem.X, dummies]),
+        y=problem.y + dummies @ rng.integers(-2, 3, dummies.shape[1]),
+        R=np.pad(problem.R, [(0, 0), (0, dummies.shape[1])]),
+        units=np.append(problem.units * np.ones(problem.X.shape[1]), np.ones(dummies.shape[1])),
+    )
+
+
 def _column(rng, n):
     kinds = rng.normal(size=n), rng.random(n) < 0.3, rng.integers(4, size=n), rng.chisquare(2, n)
     return (*kinds, rng.random(n) < 5 / n)[rng.choice(5, p=[0.4, 0.2, 0.15, 0.2, 0.05])]

@@ -7,7 +7,8 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint
 
 import qrscale
-from tests.constrained import faults_of, faults_of_planes, generate
+from qrscale.models import single
+from tests.constrained import faults_of, faults_of_planes, generate, with_levels
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fit lies at")
 
@@ -197,3 +198,10 @@ def test_a_column_that_only_a_constraint_has_leaves_a_joint_fit_proven(joint):
     problem = smooth(5, 60, joint, k=3)
     limits = {"R": np.array([[0, 1.0, 0, 1]]), "lower": np.array([-np.inf]), "upper": np.zeros(1)}
     assert faults_of(problem._replace(X=problem.X * [1, 1, 1, 0], **limits)) == []
+
+
+@seeds(4, 24)
+def test_constraints_beside_many_levels_need_no_dense_design(seed, monkeypatch):
+    problem = with_levels(generate(seed, 0, shape=(1300 + 3000 * (seed % 8 == 7), 4, 1)), seed)
+    monkeypatch.delattr(single, "solve_rows")
+    assert faults_of(problem) == []

@@ -71,7 +71,7 @@ class Absorption:
             sparse = csr_array(sparse)
             sparse.eliminate_zeros()
         self._sparse, self._dense = sparse, dense
-        self._scales = _scales(sparse)
+        self._scales = 1 / column_units(sparse)
         scaled = sparse.data * self._scales[sparse.indices]
         columns = Compressed(
             csr_array((scaled, sparse.indices, sparse.indptr), sparse.shape), levels
@@ -129,11 +129,11 @@ class Absorption:
         return self.free(np.random.default_rng(0).uniform(1, 2, (FREE_DIRECTIONS, dropped)))
 
 
-def _scales(sparse: csr_array) -> np.ndarray:
-    """Powers of two that bring the columns' mean squares near 1."""
+def column_units(sparse: csr_array) -> np.ndarray:
+    """Powers of two near the columns' root mean squares."""
     (n, p), units = sparse.shape, powers_of_two(largest_entries(sparse)[None])
     squares = np.bincount(sparse.indices, np.square(sparse.data / units[sparse.indices]), p)
-    return 1 / (units * powers_of_two(np.sqrt(squares / n)[None]))
+    return units * powers_of_two(np.sqrt(squares / n)[None])
 
 
 def _spanning(columns: Compressed) -> tuple[np.ndarray, Projection, bool]:

@@ -36,12 +36,16 @@ class Inequalities(NamedTuple):
 
     def beneath(self, upper: np.ndarray) -> np.ndarray:
         """After a design's triangle. A column that they determine is not collinear."""
-        rows, sizes = self.matrix[0], np.where(upper.any(0), powers_of_two(upper), np.inf)
+        return np.vstack([upper, self.beside(upper).matrix[0]])
+
+    def beside(self, typical: np.ndarray) -> Inequalities:
+        """Scaled to be as large as a design's rows, whose columns have the sizes of these."""
+        rows, sizes = self.matrix[0], np.where(typical.any(0), powers_of_two(typical), np.inf)
         scaled = rows / powers_of_two((rows / sizes).T)[:, None] * (rows / sizes).any(1)[:, None]
         # A column of zeros takes its unit from the constraints that tie it to the others.
         own = np.where(scaled.any(0), powers_of_two(scaled), powers_of_two(rows))
-        sizes = np.where(upper.any(0), sizes, own)
-        return np.vstack([upper, rows / powers_of_two((rows / sizes).T)[:, None]])
+        units = powers_of_two((rows / np.where(typical.any(0), sizes, own)).T)
+        return Inequalities(self.matrix / units[:, None], self.bound / units)
 
 
 def owners(constraints: Constraints) -> np.ndarray:

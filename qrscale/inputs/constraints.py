@@ -72,7 +72,7 @@ def read_constraints(
 def _sizes(X: Any) -> np.ndarray:
     sizes = abs(as_dense(X[:: X.shape[0] // SIZE_ROWS + 1])).max(0)
     if (rare := sizes == 0).any():
-        sizes[rare] = abs(as_dense(X[:, rare])).max(0)
+        sizes[rare] = as_dense(abs(X[:, rare]).max(axis=0).reshape(1, -1))[0]
     return np.nan_to_num(sizes, posinf=0)
 
 

@@ -29,11 +29,15 @@ def penalty_rows(scales: np.ndarray, penalty: np.ndarray) -> np.ndarray:
     return np.concatenate([rows, -rows])
 
 
-def with_penalty_rows(X: Array, w: np.ndarray, scales: np.ndarray, penalty: np.ndarray) -> Array:
+def with_penalty_rows(
+    X: Array, w: np.ndarray, scales: np.ndarray, penalty: np.ndarray, options: Options = ON_HOST
+) -> Array:
     if not is_sparse(X):
         return np.concatenate([X, penalty_rows(scales, penalty)])
     # No dual can outweigh so large a penalty. Emptied, such a column fills in no factorisation.
-    X = X @ sparse.diags_array(1.0 * (penalty.min(0) <= w @ abs(X)))
+    needed = penalty.min(0) <= w @ abs(X)
+    needed[options.tied_columns] = True
+    X = X @ sparse.diags_array(1.0 * needed)
     rows = sparse.diags_array(scales).tocsr()[penalty.any(0)]
     return sparse.vstack([X, rows, -rows], "csr").sorted_indices()
 

@@ -23,7 +23,7 @@ lazy from qrscale.design.sharded import Sharded
 lazy from qrscale.inputs.factors import dummies
 lazy from qrscale.models.joint import solve_jointly
 lazy from qrscale.models.layouts import Layout
-lazy from qrscale.models.sparse import solve_layout
+lazy from qrscale.models.sparse import solve_layout, solve_sparse
 
 AMPLE = 100  # times a column's greatest score: constraints seldom pass on more from other columns
 
@@ -91,7 +91,7 @@ def solve_quantiles(
     penalty: np.ndarray | None = None,
 ) -> Solution:
     """Fit X (n, p) at each tau (k,), with no penalty, one (p,), or one for each tau (k, p)."""
-    X, (rows, columns) = X if options.is_free or not is_sparse(X) else as_dense(X), X.shape
+    X, (rows, columns) = as_dense(X) if options.joint and is_sparse(X) else X, X.shape
     if is_wide(rows, penalty, options):  # no more coefficients leave 0 than there are rows
         columns = min(columns, rows + LEAST_COLUMNS)
     solver = None if is_sparse(X) else solver_for(options, len(tau), rows, columns)
@@ -128,7 +128,7 @@ def solve_design(
         X, y, weights = X[live], y[:, live], weights[live]
     w = None if weights is None else weights[None]
     if penalty is None or not penalty.any():
-        return _solve_rows(X, y, w, members, solver, options, X.shape[0])
+        return snapped(_solve_rows(X, y, w, members, solver, options, X.shape[0]), options)
     X, penalty = on_host(X), np.atleast_2d(penalty)
     if not options.is_free:
         # If a lower penalty holds a coefficient at 0, so does this, whose rounding drowns the rows.
@@ -161,10 +161,10 @@ def _solve_lasso(
     with np.errstate(all="ignore"):  # the table will name what is wrong with X
         scales = lasso.column_scales(X)
         row_weights = lasso.penalty_weights(scales, penalty, X, every, options)
-        X = lasso.with_penalty_rows(X, every, scales, penalty)
+        X = lasso.with_penalty_rows(X, every, scales, penalty, options)
     w = np.hstack([np.broadcast_to(every, (len(penalty), n)), row_weights])
     y = np.pad(y, [(0, 0), (0, X.shape[0] - n)])
-    solution = _solve_rows(X, y, w, members, solver, options, n)
+    solution = snapped(_solve_rows(X, y, w, members, solver, options, n), options)
     penalties = of_members(penalty, members.variant)
     coef = lasso.with_true_zeros(solution.coef, scales, penalties)
     if options.joint == "composite":  # a slope that is rounding at one quantile is so at all
@@ -190,15 +190,15 @@ def _solve_rows(
                 return solve_jointly(Dense(np.asarray(X), y, w), fitted, members, own, options)
             return solve_rows(Dense(X, y, w), members, own, options.tol, options.preprocess)
 
-    if not options.is_free:
-        return snapped(solve_dense(X), options)
+    if options.joint:
+        return solve_dense(X)
     best = as_best_solved(X) if options.preprocess or is_sparse(X) else X
     if not is_sparse(best):
         return solve_dense(best)
-    if not best.nnz:  # one column of zeros stands for all
+    if not best.nnz and options.is_free:  # one column of zeros stands for all
         solution = solve_dense(np.zeros((X.shape[0], 1)))
         return solution._replace(coef=solution.coef.repeat(X.shape[1], axis=1))
-    solution = solve_layout(Layout.of(best), y, w, members, options)
+    solution = solve_sparse(best, y, w, members, options)
     solution = solution._replace(unique=solution.unique & ~np.isnan(solution.coef).any(axis=1))
     # Only dense columns can be told from collinear ones down to rounding.
     if solution.exact.all() or (is_sparse(X) and X.shape[0] * X.shape[1] > SMALL_DESIGN):

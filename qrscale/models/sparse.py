@@ -3,8 +3,11 @@
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array, vstack
 
 from qrscale.backend import Backend, choose_backend
+from qrscale.design.absorption import column_units
+from qrscale.design.constraints import Inequalities, appended
 from qrscale.design.sparse import SparseProgramme
 from qrscale.inputs.options import Options
 from qrscale.models.dummies import sparse_seconds
@@ -27,17 +30,38 @@ def solver_for_layout(options: Options, members: int, layout: Layout) -> Solver:
     )
 
 
-def solve_layout(
-    layout: Layout, y: np.ndarray, w: np.ndarray | None, members: Members, options: Options
+def solve_sparse(
+    X: csr_array, y: np.ndarray, w: np.ndarray | None, members: Members, options: Options
 ) -> Solution:
-    """For y (1 or R, n), and w (1 or R, n) whose zeros are in the same rows."""
+    """On rows of positive weight, which any constraints join."""
+    if (limits := Inequalities.of(options.constraints)) is None:
+        return solve_layout(Layout.of(X), y, w, members, options)
+    matrix, bound = limits.beside(column_units(X)[None] * (X.count_nonzero(axis=0) > 0))
+    w = np.ones((1, y.shape[1])) if w is None else w
+    y, w = appended(y, bound), appended(w, np.median(w) + 0 * bound)
+    layout = Layout.of(vstack([X, csr_array(matrix[0])], "csr"))
+    return solve_layout(layout, y, w, members, options, bound.size)
+
+
+def solve_layout(
+    layout: Layout,
+    y: np.ndarray,
+    w: np.ndarray | None,
+    members: Members,
+    options: Options,
+    limits: int = 0,
+) -> Solution:
+    """For y (1 or R, n), and w (1 or R, n) whose zeros are in the same rows.
+
+    The last so many rows are `limits`: constraints that a plane must lie on or above.
+    """
     w = np.ones((1, y.shape[1])) if w is None else w
     if not (live := w[0] > 0).all():
         layout, y, w = layout.rows(live), y[:, live], w[:, live]
     solver = solver_for_layout(options, len(members.tau), layout)
     with solver.backend.scope():
         design = layout.without_last_collinear()
-        solution = solve_absorbed(design, y, w, members, solver, options.preprocess)
+        solution = solve_absorbed(design, y, w, members, solver, options.preprocess, limits)
     return solution._replace(coef=layout.restored(solution.coef))
 
 

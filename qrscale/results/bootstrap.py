@@ -286,13 +286,11 @@ def draw(
     if scheme == "onestep":
         return onestep_draws(rows, draws, codes, seed)
     options, sample = estimate.options, estimate.sample
-    if options.joint or (sample.factors and not options.is_free):
-        return separate_draws(estimate, draws, scheme, codes, seed)
-    if not options.is_free:
-        rows = Rows(estimate.dense())
-    elif scheme in REFITTED and isinstance(sample, Sample):
+    if scheme in REFITTED and isinstance(sample, Sample):
         X = on_host(sample.X) if sample.factors else as_best_solved(sample.X)
-        if sample.factors or is_sparse(X):
+        if options.joint or sample.factors or is_sparse(X):
+            if not options.is_free:
+                return separate_draws(estimate, draws, scheme, codes, seed)
             return sparse_draws(estimate, X, draws, scheme, codes, seed)
         rows = Rows(estimate.dense()) if is_sparse(sample.X) else rows
     coef, weights = resample(rows, draws, scheme, codes, seed)

@@ -10,6 +10,7 @@ import numpy as np
 from qrscale.backend.loops import joined
 from qrscale.backend.primitives import EPS, GOLDEN, apply
 from qrscale.design.absorption import Absorption
+from qrscale.design.constraints import Hard
 from qrscale.design.programme import Guess, Programme, total
 from qrscale.design.sparse import SparseProgramme
 from qrscale.ipm import interior_point
@@ -17,7 +18,7 @@ from qrscale.screening.direct import METHODS, Solution, guess_of, relative_gap, 
 from qrscale.screening.plan import Members
 from qrscale.screening.solver import Solver, of_members
 from qrscale.screening.sparse_bands import Band, all_rows, bands
-from qrscale.simplex.finish import TIE_ROUNDINGS, Frames, Proof, finish
+from qrscale.simplex.finish import TIE_ROUNDINGS, Frames, Proof, dual_bounds, finish
 from qrscale.simplex.sparse_crossover import nearest_sparse_vertex
 
 TIGHT = 1e-13  # mu beside a typical loss, at which a million rows leave hardly a pivot to take
@@ -38,24 +39,29 @@ def solve_absorbed(
     members: Members,
     solver: Solver,
     preprocess: bool,
+    limits: int = 0,
 ) -> Solution:
-    """For responses (1 or R, n) and positive weights (1 or R, n). A dropped column gets NaN."""
+    """For responses (1 or R, n) and positive weights (1 or R, n). A dropped column gets NaN.
+
+    The last so many rows are `limits`, which a plane must lie on or above.
+    """
 
     def solve(member: int) -> Solution:
         own = members.take([member])
         rows = of_members(y, own.variant), of_members(w, own.variant)
         lp = SparseProgramme(design.white, *rows, own.tau[:, None])
-        return solve_member(design, lp, solver, preprocess)[0]
+        return solve_member(design, lp, solver, preprocess, limits)[0]
 
     return joined(solver.backend.map(solve, range(len(members.tau)), "solving"))
 
 
 def solve_member(
-    design: Absorption, lp: Programme, solver: Solver, preprocess: bool
+    design: Absorption, lp: Programme, solver: Solver, preprocess: bool, limits: int = 0
 ) -> tuple[Solution, np.ndarray]:
     """With the dual (1, n), which proves it if it is exact."""
-    proving = Proving(design, lp, solver.method)
-    for band in bands(design, lp, solver.backend) if preprocess else [all_rows(design, lp)]:
+    proving = Proving(design, lp, solver.method, limits)
+    soft = Hard.last(limits, lp).softened(lp) if limits else lp
+    for band in bands(design, soft, solver.backend) if preprocess else [all_rows(design, lp)]:
         if found := proving.on(band):
             solution, dual = found
             break
@@ -70,15 +76,18 @@ def solve_member(
 class Proving:
     """One member, whose programme is whitened and has all rows."""
 
-    def __init__(self, design: Absorption, lp: Programme, method: str) -> None:
+    def __init__(self, design: Absorption, lp: Programme, method: str, limits: int) -> None:
         self.design, self.lp, self.method = design, lp, method
-        self.mean_row = lp.columns.close_sums(lp.w[0])[None]
+        self.limits, w = np.arange(lp.y.size - limits, lp.y.size), lp.w[0].copy()
+        w[self.limits] = 0
+        self.mean_row = lp.columns.close_sums(w)[None]
         # Any fixed direction breaks the last ties, and this one moves each level by like amounts.
         spread = 1 + np.arange(lp.columns.shape[1]) * GOLDEN % 1
         self.criterion = spread * abs(lp.columns).sums(lp.w[0])[None]
 
     def on(self, band: Band) -> tuple[Solution, np.ndarray] | None:
-        afresh = True
+        afresh, fitted = True, band.rows[band.rows < self.lp.y.size - len(self.limits)]
+        band = band._replace(rows=np.append(fitted, self.limits))
         for _ in range(ROUNDS):
             if not (solved := self._solved(band) if afresh else band):
                 return None
@@ -98,19 +107,25 @@ class Proving:
         lowered = min(HAIR / self.lp.y.size, lp.tau.item() / 2)
         hair = lowered * (self.mean_row + FINER_HAIR * self.criterion)
         method = partial(interior_point, resolved=TIGHT) if interior else METHODS[self.method]
-        if lp.rhs is None:
+        if (whole := lp.rhs is None) and not len(self.limits):
             return band.moved(*method(lp._replace(rhs=hair), None))
-        step, dual = guess_of(lp._replace(rhs=lp.rhs + hair), method, None)
+        lowest = lp._replace(rhs=hair if whole else lp.rhs + hair)
+        step, dual = guess_of(lowest, method, None, hard := self._hard(lp))
         resid = lp.y - lp.fitted(step)
-        settled = total(lp.losses(resid) - dual * resid) <= SETTLED * total(lp.w * abs(lp.y))
-        return band.moved(step, dual) if settled or not interior else None
+        gaps = lp.losses(resid) * (~hard.rows if hard else 1) - dual * resid
+        settled = abs(total(gaps)) <= SETTLED * total(lp.w * abs(lp.y))
+        return band.moved(step, dual) if settled or whole or not interior else None
+
+    def _hard(self, lp: Programme) -> Hard | None:
+        return Hard.last(len(self.limits), lp) if len(self.limits) else None
 
     def _finish(self, band: Band) -> Proof:
         rows, design, white = band.rows, self.design, band.programme(self.lp)
         raw = white._replace(columns=design.raw.take(rows), y=self.lp.y[:, rows], rhs=None)
         terms = total(abs(band.dual)) * (white.rhs is not None)
-        frames = Frames(raw, white, design.whitener, self.mean_row, terms, self.criterion[None])
-        guess = Guess(0 * band.coef, balanced(white, band.dual[:, rows]))
+        hard, criteria = self._hard(white), self.criterion[None]
+        frames = Frames(raw, white, design.whitener, self.mean_row, terms, criteria, hard)
+        guess = Guess(0 * band.coef, balanced(white, band.dual[:, rows], hard))
         return finish(frames, guess, None, nearest_sparse_vertex)
 
     def _certified(self, band: Band, proof: Proof) -> tuple[Solution, np.ndarray, np.ndarray]:
@@ -128,9 +143,9 @@ class Proving:
         return solution, dual, strays[abs(resid[0, strays]) > TIE_ROUNDINGS * EPS * terms]
 
 
-def balanced(lp: Programme, dual: np.ndarray) -> np.ndarray:
+def balanced(lp: Programme, dual: np.ndarray, hard: Hard | None) -> np.ndarray:
     """Duals that share out the imbalance by their room, or it would all fall on the basis."""
-    lp, (low, high) = lp._replace(columns=lp.columns.quickest()), lp.dual_bounds()
+    lp, (low, high) = lp._replace(columns=lp.columns.quickest()), dual_bounds(lp, hard)
 
     def snapped(dual: np.ndarray) -> np.ndarray:
         dual = np.where(dual > low + AT_BOUND * lp.w, dual, low)

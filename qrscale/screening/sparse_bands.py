@@ -43,7 +43,7 @@ class Band(NamedTuple):
         if len(rows := self.rows) < lp.y.size:
             held = self.dual[0].copy()
             held[rows] = 0
-            rhs = -lp.columns.close_sums(held)[None]
+            rhs = (0 if lp.rhs is None else lp.rhs) - lp.columns.close_sums(held)[None]
             lp = SparseProgramme(lp.columns.take(rows), lp.y[:, rows], lp.w[:, rows], lp.tau, rhs)
         return lp._replace(y=lp.y - lp.fitted(self.coef))
 
@@ -91,7 +91,7 @@ def _around_pilot(lp: Programme, whole: Band, leverages: np.ndarray) -> Band:
     chance = np.minimum(PILOT_ROWS_PER_COLUMN * leverages * heaviness, 1)
     (drawn,) = np.nonzero(noise(whole.rows) + 0.5 < chance)
     resid, columns = lp.y - lp.fitted(whole.coef), lp.columns.take(drawn).quickest()
-    pilot = SparseProgramme(columns, resid[:, drawn], lp.w[:, drawn] / chance[drawn], lp.tau)
+    pilot = lp._replace(columns=columns, y=resid[:, drawn], w=lp.w[:, drawn] / chance[drawn])
     step = solve_loosely(pilot).coef
     resid -= lp.fitted(step)
     error = np.sqrt(tau * (1 - tau) / PILOT_ROWS_PER_COLUMN) + 1 / PILOT_ROWS_PER_COLUMN

@@ -14,7 +14,7 @@ from qrscale.design.sparse import Operator, Sparse, SparseProgramme
 from qrscale.ipm import interior_point
 from qrscale.screening.absorbed import SETTLED, TIGHT, balanced
 from qrscale.screening.sides import LONG_SUM
-from qrscale.simplex.finish import Frames, dual_bounds, finish
+from qrscale.simplex.finish import Frames, finish
 from qrscale.simplex.sparse_crossover import nearest_sparse_vertex
 
 LOOSE = 1e-6  # mu beside a typical loss: a plane is then off by a row or so
@@ -78,10 +78,8 @@ def solve_stacked(stacked: Stacked) -> tuple[np.ndarray, bool, bool]:
     frames = _frames(stacked)
     white, hard = frames.white, frames.hard
     assert hard
-    step, dual = interior_point(soft := hard.softened(white), None, TIGHT)
-    dual = hard.guess(Guess(step, balanced(soft, dual)), white.tau).dual
-    guess = Guess(step, np.nan_to_num(dual).clip(*dual_bounds(white, hard)))
-    proof = finish(frames, guess, None, _nearest_vertex)
+    step, dual = hard.guess(interior_point(hard.softened(white), None, TIGHT), white.tau)
+    proof = finish(frames, Guess(step, balanced(white, dual, hard)), None, _nearest_vertex)
     return proof.coef[0][stacked.places], proof.exact.item(), proof.unique.item()
 
 
