@@ -141,6 +141,7 @@ def test_the_command_saves_what_it_predicts_from(capsys):
     np.testing.assert_allclose(qrscale.load("model.json").summary().se, fit.summary("iid").se)
 
 
+@pytest.mark.filterwarnings("ignore:the model will load only")
 def test_a_model_with_code_of_its_own_needs_trust(predict):
     fit = qrscale.rq("y ~ I(x.map(lambda value: value + 1))", OLD)
     status, out, err = predict(fit, "x\n2\n")
@@ -240,3 +241,11 @@ def test_output_never_joins_the_input(predict, monkeypatch):
     with open("new.csv", "a") as appended:
         monkeypatch.setattr(sys, "stdout", appended)
         assert "standard output is the input" in predict(LINE, "x\n1\n")[2]
+
+
+def test_kept_numbers_from_parquet_are_written_as_they_are(predict, monkeypatch):
+    monkeypatch.setattr(scoring, "MOST_ROWS", 2**16)
+    (new := pd.concat([OLD] * 50, ignore_index=True)).to_parquet("new.parquet")
+    printed = predict(qrscale.rq("y ~ x", OLD), None, "--keep", "count", file="new.parquet")[1]
+    assert printed.splitlines()[1].startswith(f"0,{new['count'][0]},")
+    assert len(printed.splitlines()) == len(new) + 1

@@ -181,6 +181,8 @@ def fit(
     inside single quotes.
     """
     inference, reading, scoring, options = given(options, INFERENCE, READING, SCORING)
+    if inference.get("se") == "auto" and options.keys() & {"constraints", "joint"}:
+        inference["se"] = "boot"
     all_rows = bool(plot or "cluster" in inference or inference.get("se") in ("iid", "rank"))
     for conflict, message in (
         ("weight_type" in options and "weights" not in options, "--weight-type needs --weights"),

@@ -70,6 +70,7 @@ def _csv_rows(table: pa.Table) -> bytes:
     """Arrow writes numbers over ten times as fast as pandas."""
     sink = pa.BufferOutputStream()
     inert = pa.table(list(map(_inert, table.columns)), table.column_names)
+    inert = inert.combine_chunks()  # for an empty chunk, pyarrow 27 writes uninitialised memory
     pa.csv.write_csv(inert, sink, pa.csv.WriteOptions(include_header=False))
     return sink.getvalue().to_pybytes()
 

@@ -48,7 +48,7 @@ def predictions(
             with serial_blas():  # or the last digit would depend on the number of threads
                 values = _naming_the_row(predict, new, file).reshape(len(new), len(quantiles))
             values = values[len(new) - len(block.values) :]
-            empty += int(np.isnan(values).all(axis=1).sum())
+            empty += int(np.isnan(values).any(axis=1).sum())
             bar.update(len(values))
             columns = [pa.array(own, from_pandas=True) for own in values.T]
             yield pa.table(
@@ -58,7 +58,7 @@ def predictions(
     if empty:
         warnings.warn(
             f"no prediction for {counted(empty, 'row')} with missing values, or values that the "
-            "fit never saw",
+            "fit never saw or left undetermined",
             stacklevel=1,
         )
 
