@@ -24,7 +24,7 @@ from qrscale.models import solve_quantiles
 from qrscale.models.selection import chosen_penalty
 from qrscale.results.conformal import adjustments
 from qrscale.results.model_file import save
-from qrscale.results.result import rearranged
+from qrscale.results.result import adjusted, rearranged
 
 # scikit-learn's names for linear programming solvers, and the method of the same kind.
 SOLVERS = {
@@ -109,7 +109,10 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         X = validate_data(self, X, accept_sparse=SPARSE_FORMATS, reset=False)
         values = self._planes_at(X)
         if self.adjustment_ is not None:
-            values = self._sorted(values) + self.adjustment_
+            tau = np.ravel(self.quantile)
+            return adjusted(values.reshape(-1, len(tau)), tau, self.adjustment_).reshape(
+                values.shape
+            )
         # Beyond the fitted rows, planes may still cross.
         return self._sorted(values) if self.ordered else values
 

@@ -112,3 +112,9 @@ def test_bad_rows():
     for other in qrscale.fit(FRAME[["x0"]], Y), qrscale.rq("y.rank() ~ x0", FRAME[FITTED]):
         with pytest.raises(ValueError, match="y must give the responses"):
             other.calibrate(held)
+
+
+def test_calibrated_quantiles_stay_in_order():
+    tau = np.array([10, *range(1, 20)]) / 20
+    fit = qrscale.fit(X[FITTED], Y[FITTED], tau).calibrate(X[100:200], Y[100:200])
+    assert (np.diff(fit.predict(X[FRESH])[:, 1:]) >= 0).all()

@@ -123,7 +123,8 @@ def test_false_records_are_refused(forged, parts):
 
 def test_other_terms_work_on_trust(tmp_path):
     fit = qrscale.rq("y ~ I(person.str.len()) + I(kind.map(kind.value_counts()) * x)", DATA)
-    fit.save(path := tmp_path / "model.json")
+    with pytest.warns(UserWarning, match="will load only with trusted=True"):
+        fit.save(path := tmp_path / "model.json")
     with pytest.raises(ValueError, match=r"person\.str\.len.*trusted=True"):
         qrscale.load(path)
     with pytest.raises(ValueError, match="trusted must be one of"):

@@ -60,7 +60,7 @@ def test_models_and_quantiles_stand_side_by_side():
     assert (rows["Observations"], rows["Clusters"]) == (["400"] * 4, ["20"] * 4)
     assert rows["Pseudo R¹"] == [f"{value:.3f}" for value in (*small.pseudo_r1, *large.pseudo_r1)]
     assert "Proven optimal" not in rows
-    assert "Within: inference by within kernel, clustered." in str(table)
+    assert "Within: inference by within kernel, clustered by firm." in str(table)
     assert r"& \multicolumn{2}{c}{Pooled} & \multicolumn{2}{c}{Within} \\" in table.to_latex()
 
 
@@ -221,3 +221,19 @@ def test_latex_compiles_with_booktabs_alone(tmp_path):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         qrscale.table(**{"models": [fitted("y ~ x").summary()]} | options)
+
+
+def test_the_notes_tell_base_levels_and_clusters_apart():
+    other = qrscale.rq("y ~ kind * x", DATA[DATA.kind != "a"], TAU)
+    table = qrscale.table([fitted("y ~ x * kind").summary(cluster="firm"), other])
+    first, second = (line for line in table.to_text().splitlines() if line.startswith("("))
+    assert first.endswith("clustered by firm; kind omits a.")
+    assert second.endswith("kind omits b.")
+    assert all(by_label(table)["x × kind: c"])
+
+
+@pytest.mark.filterwarnings("ignore:the fit lies at")
+def test_an_imposed_value_has_no_stars():
+    fit = qrscale.rq("y ~ x + z", DATA, constraints="z = 0.5")
+    rows = by_label(qrscale.table(fit, se="boot", draws=20, seed=0, stars=True, decimals=1))
+    assert (rows["z"], rows["x"][0][-3:]) == (["0.5"], "***")

@@ -90,7 +90,11 @@ def table(
     header = ["", *chain.from_iterable(tables.tau_labels(entry.tau) for entry in entries)]
     groups = ["", *(entry.name for entry in entries for _ in entry.tau)]
     key = "; ".join(f"{'*' * n} p < {limit:g}" for n, limit in enumerate(thresholds, start=1))
-    notes = [*_notes(entries, labels, beneath, bool(thresholds)), *[f"{key}."] * bool(key), *notes]
+    notes = [
+        *_notes(entries, shown, labels, beneath, bool(thresholds)),
+        *[f"{key}."] * bool(key),
+        *notes,
+    ]
     footer = _footer(entries, shown, labels)
     return Comparison(tables.Table([], header, body, footer, notes, groups * any(groups)))
 
@@ -145,10 +149,12 @@ def _chosen(
     dropped = {at for name in _texts(drop, "drop") for at in named(name, "drop")}
     if not (places := [at for at in places if at not in dropped]) and (dropped or keep is not None):
         raise ValueError("keep or drop leaves no term to show")
-    order, shown = [], [dict[str, int]() for _ in entries]
+    order, shown = list[str](), [dict[str, int]() for _ in entries]
+    spelt: dict[tuple[str, ...], str] = {}  # as an interaction first was, whatever its order
     for i, j in places:
         terms = entries[i].terms
-        order.append(label := terms[j].label(labels))
+        label = terms[j].label(labels)
+        order.append(label := spelt.setdefault(tuple(sorted(label.split(" × "))), label))
         if (first := shown[i].setdefault(label, j)) != j:
             both = f"{terms[first].name!r} and {terms[j].name!r}"
             raise ValueError(f"labels must tell {both} apart; both would be {label!r}")
@@ -223,10 +229,17 @@ def _footer(entries: list[Entry], shown: list[Shown], labels: dict[str, str]) ->
 
 
 def _notes(
-    entries: list[Entry], labels: dict[str, str], beneath: str | None, starred: bool
+    entries: list[Entry],
+    shown: list[Shown],
+    labels: dict[str, str],
+    beneath: str | None,
+    starred: bool,
 ) -> Iterator[str]:
     """What holds for all the models, and then what sets each apart."""
-    told = {entry.name: entry.remarks(labels, beneath, starred) for entry in entries}
+    told = {
+        entry.name: entry.remarks(own.values(), labels, beneath, starred)
+        for entry, own in zip(entries, shown, strict=True)
+    }
     shared = [note for note in told[entries[0].name] if all(note in own for own in told.values())]
     key = ["standard errors in parentheses"] * any(e.beneath(beneath) == "se" for e in entries)
     paragraphs = {(*key, *shared): ["Notes"]}

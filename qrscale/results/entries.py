@@ -1,8 +1,9 @@
 """What a table of several models tells of each, whatever kind of result it was given."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ class Entry(NamedTuple):
     method: str = ""
     response: str = ""
     absorbed: tuple[str, ...] = ()
+    levels: Mapping[str, Sequence[Any]] = MappingProxyType({})  # of each category
     figures: Mapping[str, np.ndarray] = MappingProxyType({})  # (k,) texts, by names in FIGURES
 
     def at(self, places: np.ndarray) -> Entry:
@@ -71,8 +73,10 @@ class Entry(NamedTuple):
             estimate = written(coef) + "*" * sum(pvalue < limit for limit in thresholds)
             yield estimate, "" if np.isnan(coef) else beneath.get(self.beneath(asked), "")
 
-    def remarks(self, labels: Mapping[str, str], asked: str | None, starred: bool) -> list[str]:
-        """All that a reader must be told of it."""
+    def remarks(
+        self, shown: Iterable[int], labels: Mapping[str, str], asked: str | None, starred: bool
+    ) -> list[str]:
+        """All that a reader must be told of it, and of the terms that are `shown`."""
         remarks = []
         if self.response:
             remarks.append(f"quantiles of {labels.get(self.response, self.response)}")
@@ -82,7 +86,21 @@ class Entry(NamedTuple):
             remarks.append(f"inference by {self.method}")
         if starred and self._has_only_intervals:
             remarks.append("no p-values, and so no stars")
-        return remarks + self.notes
+        return [*remarks, *self._omitted_levels(shown, labels), *self.notes]
+
+    def _omitted_levels(self, shown: Iterable[int], labels: Mapping[str, str]) -> Iterator[str]:
+        """A dummy is relative to them, so it means something else where they differ."""
+        fitted = compress(self.terms, ~np.isnan(self.coef).all(axis=0))
+        present = {(part.factor, part.level) for term in fitted for part in term.parts}
+        parts = {part.factor: part for j in shown for part in self.terms[j].parts}
+        for factor, part in parts.items():
+            levels = list(map(str, self.levels.get(factor, ())))
+            if (
+                0
+                < len(absent := [own for own in levels if (factor, own) not in present])
+                < len(levels)
+            ):
+                yield f"{part._replace(field=None).label(labels)} omits {listing(absent, str)}"
 
     @property
     def _has_only_intervals(self) -> bool:
@@ -157,6 +175,7 @@ def _of_fit(name: str, fit: Fit, summary: Summary | None, *notes: str) -> Entry:
         method=CLUSTERS.sub(", clustered", summary.method) if summary else "",
         response=fit.response,
         absorbed=tuple(name for factor in fit.sample.factors for name in factor.names),
+        levels=fit.source.model.levels if fit.source.model else {},
         figures={key: np.broadcast_to(own, fit.tau.size) for key, own in _figures(fit, summary)},
         notes=[*_kind(fit), *fit.caveats(), *(summary.notes if summary else notes)],
     )

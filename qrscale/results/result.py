@@ -19,6 +19,7 @@ from qrscale.results import tables
 from qrscale.results.outline import Outline, without_rows
 from qrscale.results.stored import Stored
 from qrscale.results.top_coding import top_coding_caveats
+lazy from qrscale.inputs.formula.trust import trust_caveats
 lazy from qrscale.results.checks import announce
 lazy from qrscale.results.distribution import Distribution
 lazy from qrscale.results.model_file import save
@@ -37,6 +38,15 @@ def rearranged(predictions: np.ndarray, tau: np.ndarray) -> np.ndarray:
     """Predictions (..., k) sorted to rise with tau, whatever its order and repeats."""
     _, distinct, back = np.unique(tau, return_index=True, return_inverse=True)
     return np.sort(predictions[..., distinct], axis=-1)[..., back]
+
+
+def adjusted(predictions: np.ndarray, tau: np.ndarray, adjustment: np.ndarray) -> np.ndarray:
+    """Sorted, and then moved. Any that cross give way outwards, so no tail holds more."""
+    _, distinct, back = np.unique(tau, return_index=True, return_inverse=True)
+    moved = (rearranged(predictions, tau) + adjustment)[..., distinct]
+    middle = tau[distinct].searchsorted(0.5)
+    moved[..., middle:] = np.maximum.accumulate(moved[..., middle:], axis=-1)
+    return np.minimum.accumulate(moved[..., ::-1], axis=-1)[..., ::-1][..., back]
 
 
 def tidy(
@@ -159,6 +169,8 @@ class Result(Stored):
     def save(self, path: str | os.PathLike, summary: Any = None) -> None:
         """Write a model file for `qrscale.load`: no rows of data, but a `summary` if given."""
         save(self._without_rows(summary), path)
+        if self.source.model:
+            announce(trust_caveats(self.source.model))
 
     def keep(self, *columns: Any) -> Self:
         """A copy whose pickles hold these columns of the data too, such as one to cluster by."""
@@ -294,7 +306,7 @@ class Result(Stored):
         """Values (..., k) of planes as predictions. `at` matches a batch's members to them."""
         if self.conformal is None:
             return values
-        return rearranged(values, self.tau.reshape(-1)) + self.conformal[at]
+        return adjusted(values, self.tau.reshape(-1), self.conformal[at])
 
     def _predictions(self, values: np.ndarray, rearrange: bool) -> np.ndarray:
         if rearrange not in (True, False):

@@ -1,6 +1,6 @@
 """Standard errors, intervals and bands of a fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ METHODS = (None, "nid", "iid", "ker", "rank", "boot")
 DEFAULT = "guarded nid"
 WITHIN = "within kernel"  # the default beside absorbed effects
 KERNEL = "kernel"  # and for censoring and instruments
+IMPOSED = 1e-12  # of a coefficient: draws that vary no more differ only by rounding
 LOSS_ROUNDING = 1e-12  # by which two long sums of the same losses may differ
 
 
@@ -98,6 +99,12 @@ class Summary(Stored, Tabulated):
     @cached_property
     def se(self) -> np.ndarray:
         return np.where(np.isnan(self.coef_df), np.nan, as_coef(self.fit, self.covariance.se))
+
+    @property
+    def statistic(self) -> np.ndarray:
+        """NaN where constraints hold a coefficient in place, which is no evidence."""
+        held = bool(self.fit.constraints) & (self.se <= IMPOSED * abs(self.coef))
+        return np.where(held, np.nan, super().statistic)
 
     @property
     def cov(self) -> np.ndarray:
@@ -221,7 +228,8 @@ def summarize_quietly(
             "block": block,
         }
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-        return bootstrap_quietly(fit, **given).summary(level)
+        summary = bootstrap_quietly(fit, **given).summary(level)
+        return replace(summary, method=summary.method + _by_columns(fit, cluster))
     checks.require_free(fit, f"se={se!r}")
     if se == "rank":
         return by_rank_inversion(
@@ -236,9 +244,15 @@ def summarize_quietly(
     method = se or (WITHIN if fit.sample.factors else DEFAULT if fit.is_plain else KERNEL)
     method += "" if lags is None else f", {counted(lags, 'lag')}"
     method += ", " + " and ".join(f"{len(way):,}" for way in ways) + " clusters" if ways else ""
+    method += _by_columns(fit, cluster)
     method += "" if shift is None else ", split-panel jackknife"
     df = checks.residual_df(fit, rows)
     return Summary(fit, method, level, covariance, support, df, notes, None, shift)
+
+
+def _by_columns(fit: Fit, cluster: Any) -> str:
+    names = [way for way in checks.ways_of(fit, cluster) if isinstance(way, str)]
+    return f" by {' and '.join(names)}" if names else ""
 
 
 def _periods(fit: Fit, rows: Rows, jackknife: Any) -> np.ndarray:

@@ -34,12 +34,16 @@ class Part(NamedTuple):
         """The factor, but for `C(state)` the variable."""
         return self.variables[0] if self.is_category and self._is_plain else self.factor
 
+    @property
+    def level(self) -> str:
+        return (self.field or "").removeprefix("T." * self.is_reduced)
+
     def label(self, labels: Mapping[str, str]) -> str:
         stem = labels.get(self.factor, labels.get(self.stem, self.stem))
         if self.field is None or self.name in labels:
             return labels.get(self.name, stem)
         if self.is_category:
-            return f"{stem}: {self.field.removeprefix('T.' * self.is_reduced)}"
+            return f"{stem}: {self.level}"
         return f"{stem}[{self.field}]"
 
     @property

@@ -6,6 +6,7 @@ so each part of a term is followed as the sort of its rows, or as the constant t
 
 import ast
 import operator
+from collections.abc import Iterator
 from enum import IntEnum, auto
 from typing import Any
 from zoneinfo import available_timezones
@@ -67,6 +68,13 @@ def require_harmless(model: Model) -> None:
                 f"its term {code[:LONGEST_TEXT]!r} goes beyond arithmetic and the documented "
                 "transforms, and so could run any code"
             ) from None
+
+
+def trust_caveats(model: Model) -> Iterator[str]:
+    try:
+        require_harmless(model)
+    except Untrusted as error:
+        yield f"the model will load only with trusted=True, or --trusted, since {error}"
 
 
 class _Term:
