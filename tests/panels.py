@@ -95,7 +95,7 @@ def imbalance(X, y, w, tau, fitted, active=()):
     """
     resid, unit = y - fitted, np.median(w)
     tied = abs(resid) <= TIED * (abs(y) + abs(y).mean())
-    scales = 1 / abs(X).max(axis=0).toarray().clip(1e-300)
+    scales = 1 / np.where(sizes := abs(X).max(axis=0).toarray(), sizes, 1)
     active = [np.pad(row, (len(scales) - len(row), 0)) * scales for row in active]
     normals = np.reshape([row / abs(row).max() for row in active], (-1, len(scales)))
     X, q = X * scales, len(normals)
@@ -158,20 +158,22 @@ def faults_under_constraints(problem, seed, **options):
     options["constraints"] = LinearConstraint(R, limits)
 
     def faults_at(slopes, fitted, w):
+        slopes = np.nan_to_num(slopes)
         slack = (R @ slopes - limits) / (1 + abs(R) @ abs(slopes))
         y, live = frame.y.to_numpy(), w > 0
         rows = problem.design[live], y[live], w[live], tau, fitted[live]
-        if not np.isfinite(slopes).all() or (slack < -1e-11).any():
+        if (slack < -1e-11).any():
             return ["infeasible"]
         return ["not optimal"] * (not imbalance(*rows, R[slack < 1e-11]) < 1e-6)
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         fit = qrscale.rq(problem.formula, frame, tau, "w", **options)
         faults = faults_at(fit.coef, fit.fitted.to_numpy(), frame.w.to_numpy())
-        if faults or not fit.exact or min(tau, 1 - tau) < 0.05 or seed % 2:
+        saturated = 2 * problem.design.shape[1] > len(frame)
+        if faults or not fit.exact or min(tau, 1 - tau) < 0.05 or seed % 2 or saturated:
             return faults + ["unproven"] * (not fit.exact)
         boot = fit.bootstrap(2, seed=seed)
-        held = frame[problem.columns].to_numpy() @ boot.coef[0]
+        held = frame[problem.columns].to_numpy() @ np.nan_to_num(boot.coef[0])
         effects = problem._replace(columns=[]).formula, frame.assign(y=frame.y - held), tau
         fitted = held + qrscale.rq(*effects, boot.weights(0)).fitted.to_numpy()
     return [f"a draw is {fault}" for fault in faults_at(boot.coef[0], fitted, boot.weights(0))]

@@ -8,6 +8,7 @@ from scipy.optimize import Bounds, LinearConstraint
 
 import qrscale
 from qrscale.models import single
+from tests import panels
 from tests.constrained import faults_of, faults_of_planes, generate, with_levels
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fit lies at")
@@ -205,3 +206,19 @@ def test_constraints_beside_many_levels_need_no_dense_design(seed, monkeypatch):
     problem = with_levels(generate(seed, 0, shape=(1300 + 3000 * (seed % 8 == 7), 4, 1)), seed)
     monkeypatch.delattr(single, "solve_rows")
     assert faults_of(problem) == []
+
+
+@pytest.mark.parametrize("formula", ["y ~ a + size | firm", "y ~ a + C(firm) + size"])
+def test_a_column_that_only_a_constraint_decides_is_named(frame, formula):
+    frame = frame.assign(size=pd.factorize(frame.firm)[0] * 1.0)
+    with pytest.warns(UserWarning, match="not the rows decide 'size'"):
+        fit = qrscale.rq(formula, frame, constraints="size >= 1")
+    assert (fit.exact, fit.unique) == (True, False)
+    assert fit.objective == pytest.approx(qrscale.rq("y ~ a | firm", frame).objective, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("seed", "rows"), [(36, 1500), (98, 1500), (129, 1500), (1076, 300), (1250, 300)]
+)
+def test_awkward_panels_and_their_draws(seed, rows):
+    assert panels.faults_under_constraints(panels.generate(seed, rows), seed) == []

@@ -193,8 +193,9 @@ class Rows:
             gram = self.grams(_evenly, 1, basis=basis)[..., 0, :, :]
         for _ in range(WHITENING_ROUNDS):
             norms = np.sqrt(np.linalg.diagonal(gram))[..., None, :]
+            norms[norms == 0] = 1  # a constraint can keep a column that the effects absorb
             values, vectors = np.linalg.eigh(gram / norms / norms.mT)
-            floor = values[..., -1:] * np.finfo(float).eps
+            floor = np.maximum(values[..., -1:], 1) * np.finfo(float).eps
             basis = basis / norms @ vectors / np.sqrt(np.maximum(values, floor))[..., None, :]
             if (values[..., 0] * TRUSTED_CONDITION > values[..., -1]).all():
                 break

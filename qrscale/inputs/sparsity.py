@@ -34,6 +34,12 @@ def side_by_side(left: Any, right: Any) -> Any:
     return np.hstack([left, right])
 
 
+def one_above_another(upper: Any, lower: Any) -> Any:
+    if is_sparse(upper) or is_sparse(lower):
+        return sparse.vstack([sparse.csr_array(upper), sparse.csr_array(lower)], "csr")
+    return np.vstack([upper, lower])
+
+
 def read_sparse(X: Any, name: str) -> Any:
     """A finite float64 copy in sorted rows, with no zero and no entry twice."""
     if X.ndim != 2:

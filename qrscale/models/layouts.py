@@ -25,11 +25,14 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, X: Any, factors: Sequence[Factor] = ()) -> Layout:
-        if not is_sparse(X):
+        """X may go on with rows that have no level."""
+        if factors:
             sparse = dummies(factors)
+            sparse.resize(X.shape[0], sparse.shape[1])
+        if not is_sparse(X):
             columns = np.arange(sparse.shape[1] + X.shape[1])
             return cls(sparse, len(largest(factors).levels), np.ascontiguousarray(X), columns)
-        X = side_by_side(dummies(factors), X) if factors else X
+        X = side_by_side(sparse, X) if factors else X
         n, counts = X.shape[0], np.bincount(X.indices, minlength=X.shape[1])
         thin = counts <= DENSE_SHARE * n
         if not counts[thin].any():

@@ -22,8 +22,7 @@ from qrscale.screening.solver import Solver, of_members
 lazy from qrscale.design.sharded import Sharded
 lazy from qrscale.inputs.factors import dummies
 lazy from qrscale.models.joint import solve_jointly
-lazy from qrscale.models.layouts import Layout
-lazy from qrscale.models.sparse import solve_layout, solve_sparse
+lazy from qrscale.models.sparse import solve_sparse
 
 AMPLE = 100  # times a column's greatest score: constraints seldom pass on more from other columns
 
@@ -35,9 +34,11 @@ def solve_sample(
     if isinstance(sample, Stream):
         return _solve_stream(sample, tau, options)
     y, weights = sample.y, sample.weights
-    if sample.factors and penalty is None and options.is_free:
-        w, layout = None if weights is None else weights[None], Layout.of(sample.X, sample.factors)
-        return solve_layout(layout, y[None], w, Members.at(tau), options)
+    if sample.factors and penalty is None and not options.joint:
+        X, w = on_host(sample.X), None if weights is None else weights[None]
+        solution = solve_sparse(X, sample.factors, y[None], w, Members.at(tau), options)
+        if solution.exact.all() or options.is_free:
+            return snapped(solution, options)  # else dense columns may yet prove it
     X, options = with_dummies(sample, options)
     if penalty is not None:
         penalty = _after(X.shape[1] - len(sample.names), penalty)
@@ -60,9 +61,10 @@ def _after(count: int, values: np.ndarray, filling: float = 0.0) -> np.ndarray:
 
 
 def snapped(solution: Solution, options: Options) -> Solution:
-    if options.constraints is None:
+    if (own := options.constraints) is None:
         return solution
-    return solution._replace(coef=options.constraints.snapped(solution.coef))
+    effects, coef = np.split(solution.coef, [-len(own.sizes)], axis=-1)
+    return solution._replace(coef=np.concatenate([effects, own.snapped(coef)], axis=-1))
 
 
 def without_effects(solution: Solution, columns: int) -> tuple[Solution, np.ndarray]:
@@ -198,7 +200,7 @@ def _solve_rows(
     if not best.nnz and options.is_free:  # one column of zeros stands for all
         solution = solve_dense(np.zeros((X.shape[0], 1)))
         return solution._replace(coef=solution.coef.repeat(X.shape[1], axis=1))
-    solution = solve_sparse(best, y, w, members, options)
+    solution = solve_sparse(best, (), y, w, members, options)
     solution = solution._replace(unique=solution.unique & ~np.isnan(solution.coef).any(axis=1))
     # Only dense columns can be told from collinear ones down to rounding.
     if solution.exact.all() or (is_sparse(X) and X.shape[0] * X.shape[1] > SMALL_DESIGN):

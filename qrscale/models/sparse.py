@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 
 from qrscale.backend import Backend, choose_backend
 from qrscale.design.absorption import column_units
 from qrscale.design.constraints import Inequalities, appended
 from qrscale.design.sparse import SparseProgramme
 from qrscale.inputs.options import Options
+from qrscale.inputs.sample import Factors
+from qrscale.inputs.sparsity import one_above_another
 from qrscale.models.dummies import sparse_seconds
 from qrscale.models.layouts import Layout
 from qrscale.screening.absorbed import solve_absorbed, solve_member
@@ -31,31 +33,23 @@ def solver_for_layout(options: Options, members: int, layout: Layout) -> Solver:
 
 
 def solve_sparse(
-    X: csr_array, y: np.ndarray, w: np.ndarray | None, members: Members, options: Options
-) -> Solution:
-    """On rows of positive weight, which any constraints join."""
-    if (limits := Inequalities.of(options.constraints)) is None:
-        return solve_layout(Layout.of(X), y, w, members, options)
-    matrix, bound = limits.beside(column_units(X)[None] * (X.count_nonzero(axis=0) > 0))
-    w = np.ones((1, y.shape[1])) if w is None else w
-    y, w = appended(y, bound), appended(w, np.median(w) + 0 * bound)
-    layout = Layout.of(vstack([X, csr_array(matrix[0])], "csr"))
-    return solve_layout(layout, y, w, members, options, bound.size)
-
-
-def solve_layout(
-    layout: Layout,
+    X: Any,
+    factors: Factors,
     y: np.ndarray,
     w: np.ndarray | None,
     members: Members,
     options: Options,
-    limits: int = 0,
 ) -> Solution:
     """For y (1 or R, n), and w (1 or R, n) whose zeros are in the same rows.
 
-    The last so many rows are `limits`: constraints that a plane must lie on or above.
+    Constraints are on the columns of X, and join its rows.
     """
-    w = np.ones((1, y.shape[1])) if w is None else w
+    w, limits = np.ones((1, y.shape[1])) if w is None else w, 0
+    if (own := Inequalities.of(options.constraints)) is not None:
+        matrix, bound = own.beside(_typical_row(X))
+        X, limits = one_above_another(X, matrix[0]), bound.size
+        y, w = appended(y, bound), appended(w, np.median(w[w > 0]) + 0 * bound)
+    layout = Layout.of(X, factors)
     if not (live := w[0] > 0).all():
         layout, y, w = layout.rows(live), y[:, live], w[:, live]
     solver = solver_for_layout(options, len(members.tau), layout)
@@ -63,6 +57,12 @@ def solve_layout(
         design = layout.without_last_collinear()
         solution = solve_absorbed(design, y, w, members, solver, options.preprocess, limits)
     return solution._replace(coef=layout.restored(solution.coef))
+
+
+def _typical_row(X: Any) -> np.ndarray:
+    """(1, p) about the root mean square of each column."""
+    X = csr_array(X)
+    return column_units(X)[None] * (X.count_nonzero(axis=0) > 0)
 
 
 class SparseProblem:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qrscale.backend import Backend
+from qrscale.design.whitening import whiten
 from qrscale.inputs.sample import Chunk, Sample, Stream, with_columns
-from qrscale.inputs.sparsity import as_dense, is_sparse
+from qrscale.inputs.sparsity import as_dense, is_sparse, on_host
 lazy from qrscale.models.layouts import Layout
 
 DEPARTURE = 1e-6  # from a dependence among columns, beside their sizes: more than rounding
@@ -50,6 +51,16 @@ def dependence_of(
     relations[~kept] = np.eye(relations.shape[1])
     relations[kept] = -np.linalg.lstsq(scaled[:, kept], scaled[:, ~kept])[0]
     return Dependence(relations, np.linalg.norm(scaled @ relations, axis=0), sizes)
+
+
+def independent(sample: Sample) -> np.ndarray:
+    """(p,) the columns of X that a fit without constraints would keep."""
+    live = None if sample.weights is None else sample.weights > 0
+    with Backend().scope():
+        if not (sample.factors or (is_sparse(sample.X) and sample.X.nnz)):
+            return whiten(_live(as_dense(sample.X), sample.weights)).kept
+        layout = Layout.of(on_host(sample.X), sample.factors).rows(live)
+        return layout.restored(layout.without_last_collinear().kept)[-len(sample.names) :]
 
 
 def _among_sparse(sample: Sample, penalty: np.ndarray | None) -> Dependence:

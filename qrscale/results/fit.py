@@ -14,7 +14,7 @@ from qrscale.inputs.messages import listing
 from qrscale.inputs.sample import Sample, with_columns
 from qrscale.inputs.sparsity import on_host
 from qrscale.results import tables
-from qrscale.results.dependence import Dependence, breaks, dependence_of, determined
+from qrscale.results.dependence import Dependence, breaks, dependence_of, determined, independent
 from qrscale.results.outline import SAVE_SUMMARY, Outline, without_rows
 from qrscale.results.result import Result
 lazy from qrscale.fitting import solved
@@ -221,6 +221,19 @@ class Fit(Result):
             yield self._collinear_caveat([self.names[j] for j in np.flatnonzero(~kept)])
         if (unsolved := self._unsolved()).any():
             yield self._unsolved_caveat(unsolved)
+
+    def _row_caveats(self) -> Iterator[str]:
+        yield from super()._row_caveats()
+        if names := self._placed_by_constraints:
+            cause = "collinear or absorbed"
+            yield f"{cause}, so the constraints and not the rows decide {listing(names)}"
+
+    @cached_property
+    def _placed_by_constraints(self) -> list[str]:
+        free = self.options.constraints is None or self.penalty is not None
+        if free or self.solution.unique.all() or not isinstance(self.sample, Sample):
+            return []
+        return [self.names[j] for j in np.flatnonzero(self.kept & ~independent(self.sample))]
 
     def _table(self) -> tables.Table:
         heading, columns = self._heading(self.title), tables.tau_labels(self.tau)

@@ -164,8 +164,8 @@ def long_step(lp: Programme, box: Box, far: Array, descent: Descent) -> Descent:
     endless = unmet & (lp.rhs is not None)  # without one, a dual of 0 is feasible
     met = ahead & (when == step) & ~endless
     if box.hard is not None:  # a ray that moves constraints alone has no lowest point, and no cost
-        ray = unmet & flat & ~((speed > 0) & ~box.hard).any(-1, keepdims=True)
-        met, endless = met & ~ray, endless & ~ray
+        ray = unmet & ~((speed > 0) & ~box.hard).any(-1, keepdims=True)
+        met, endless = met & ~ray, endless & ~(ray & flat)
     row = argmax(gain * met)
     moving = pick(met, row)
     step = step * moving
