@@ -73,6 +73,12 @@ def test_solvers(run):
     assert run("solvers").milliseconds.shape == (3, 3)  # the script checks that the optima agree
 
 
+def test_speed(run):
+    example = run("speed")
+    assert (len(example.workloads), example.pictures) == (6, {"speed"})
+    assert list(map(example.seconds, ["250 ms", "1.5 s"])) == [0.25, 1.5]
+
+
 def test_flights(run):
     assert run("flights").pictures == {"readme", "tutorial_coefficients", "tutorial_lines"}
 
