@@ -181,17 +181,16 @@ def fit(
     inside single quotes.
     """
     inference, reading, scoring, options = given(options, INFERENCE, READING, SCORING)
-    if inference.get("se") == "auto" and options.keys() & {"constraints", "joint"}:
-        inference["se"] = "boot"
+    if drawn := inference.keys() & {"draws", "seed"}:
+        inference.setdefault("se", "boot")
+    if inference and inference.get("se", "auto") == "auto":
+        inference["se"] = "boot" if options.keys() & {"constraints", "joint"} else None
     all_rows = bool(plot or "cluster" in inference or inference.get("se") in ("iid", "rank"))
     for conflict, message in (
         ("weight_type" in options and "weights" not in options, "--weight-type needs --weights"),
         ("penalty_type" in options and "penalty" not in options, "--penalty-type needs --penalty"),
         ("folds" in options and options.get("penalty") != "cv", "--folds needs --penalty cv"),
-        (
-            inference.keys() & {"draws", "seed"} and inference.get("se", "boot") != "boot",
-            "--draws and --seed need --se boot",
-        ),
+        (drawn and inference["se"] != "boot", "--draws and --seed need --se boot"),
         (scoring and not predict, f"{flags(scoring)} needs --predict"),
         (plot and "by" in options, "--plot draws one fit, so it cannot be used with --by"),
         (inference and options.get("penalty"), "there are no standard errors with --penalty"),
@@ -206,10 +205,6 @@ def fit(
     inputs = [file, predict] if predict else [file]
     check_reading(reading, inputs)
     check_targets({"--output": output, "--plot": plot, "--save": save}, inputs)
-    if "draws" in inference or "seed" in inference:
-        inference.setdefault("se", "boot")
-    if inference and inference.get("se", "auto") == "auto":
-        inference["se"] = "boot" if options.keys() & {"constraints", "joint"} else None
     if all_rows:
         options["stream"] = False
 

@@ -286,9 +286,11 @@ def draw(
     if scheme == "onestep":
         return onestep_draws(rows, draws, codes, seed)
     options, sample = estimate.options, estimate.sample
+    if options.joint:
+        return separate_draws(estimate, draws, scheme, codes, seed)
     if scheme in REFITTED and isinstance(sample, Sample):
         X = on_host(sample.X) if sample.factors else as_best_solved(sample.X)
-        if options.joint or sample.factors or is_sparse(X):
+        if sample.factors or is_sparse(X):
             if not options.is_free:
                 return separate_draws(estimate, draws, scheme, codes, seed)
             return sparse_draws(estimate, X, draws, scheme, codes, seed)

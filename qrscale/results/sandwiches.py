@@ -50,12 +50,13 @@ def errors_of(
     ]
     if (key := (se, rule, lags, *digests)) not in fit._sandwiches:
         halves = None if periods is None else Halves(fit.panel, periods)
-        if len(ways) == 2 and len(ways[0].crossed(ways[1])) == max(map(len, ways)):
+        crossed = ways[0].crossed(ways[1]) if len(ways) == 2 else None
+        if crossed is not None and len(crossed) == max(map(len, ways)):
             ways = [min(ways, key=len)]  # which holds the clusters of the other whole
         each: Sequence[Clusters | None] = ways or (None,)
         found = [_one_way(fit, rows, se, rule, way, halves, lags) for way in each]
         if len(ways) == 2:
-            cells = _one_way(fit, rows, se, rule, ways[0].crossed(ways[1]), halves)
+            cells = _one_way(fit, rows, se, rule, crossed, halves)
             fewer, more = found if len(ways[0]) <= len(ways[1]) else found[::-1]
             covariance = two_way(fewer.covariance, more.covariance, cells.covariance)
             lone = np.vstack([fewer.support.lone, more.support.lone])
